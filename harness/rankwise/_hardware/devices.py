@@ -42,13 +42,16 @@ def visible_devices(kind: str) -> list[str]:
 
 def require_devices(kind: str, need: int) -> None:
     """Raises `MissingHardware` unless `need` ranks can each have a device. Ranks share CPUs."""
-    found = count_devices(kind)
-    if kind == "cpu" or found >= need:
-        return
+    if kind != "cpu" and count_devices(kind) < need:
+        raise MissingHardware(describe_shortage(kind, f"{need} device{'' if need == 1 else 's'}"))
+
+
+def describe_shortage(kind: str, need: str) -> str:
+    """Says what is needed, what is here, and the ways on."""
     variable = MASK_VARIABLES[kind]
     mask = f" inside {variable}={os.environ[variable]!r}" if variable in os.environ else ""
-    raise MissingHardware(
-        f"{kind}: needs {need} device{'' if need == 1 else 's'}, found {found}{mask}. "
+    return (
+        f"{kind}: needs {need}, found {count_devices(kind)}{mask}. "
         "Run on a pool that has them with --config=remote, or on this machine's CPUs with "
         "--config=cpu (without Bazel: --rankwise-device=cpu)."
     )

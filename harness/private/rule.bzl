@@ -1,0 +1,120 @@
+"""The test rule behind `distributed_suite`: one suite on one hardware."""
+
+load("//toolchains:hardware.bzl", "DEVICE_VARIABLES", "HARDWARE", "to_hardware")
+load("//toolchains:runtime.bzl", "RuntimeInfo")
+load(":py_info.bzl", "python_library")
+
+visibility("//harness/...")
+
+# The harness's settings that the rule owns, and the attribute that gives each.
+SETTINGS = {
+    "RANKWISE_DEVICE": "hardware",
+    "RANKWISE_LAUNCHER": "launcher",
+    "RANKWISE_MAX_WORLD_SIZE": "world_size",
+    "RANKWISE_WORLD_SIZE": "world_size",
+}
+
+def _quote(text):
+    if all([character.isalnum() or character in "@%+=:,./-_" for character in text.elems()]) and text:
+        return text
+    return "'{}'".format(text.replace("'", "'\\''"))
+
+def _repository_directory(ctx, label):
+    return label.workspace_name or ctx.workspace_name
+
+def _runfiles_path(ctx, file):
+    if file.short_path.startswith("../"):
+        return file.short_path.removeprefix("../")
+    return "{}/{}".format(ctx.workspace_name, file.short_path)
+
+def _rerun_command(ctx):
+    label = _quote(str(ctx.label).lstrip("@") if not ctx.label.workspace_name else str(ctx.label))
+    if ctx.attr._harness.label.workspace_name:
+        # Another repository need not have our wrapper or our configs.
+        return "bazel test " + label
+    remote = " --config=remote" if ctx.attr.remote else ""
+    return "./bazelw test {} --config={}{}".format(label, ctx.attr.hardware, remote)
+
+def _environment(ctx):
+    environment = {
+        name: ctx.expand_location(value, ctx.attr.data + ctx.attr.deps)
+        for name, value in ctx.attr.env.items()
+    }
+    environment.update({name: str(getattr(ctx.attr, source)) for name, source in SETTINGS.items()})
+    if ctx.attr.hardware == "cpu":
+        # Ranks share CPUs, so a test may ask for more than the reservation.
+        environment.pop("RANKWISE_MAX_WORLD_SIZE")
+    environment["RANKWISE_RERUN"] = _rerun_command(ctx)
+    return environment
+
+def _write_script(ctx, template, substitutions):
+    script = ctx.actions.declare_file(ctx.label.name)
+    ctx.actions.expand_template(
+        template = template,
+        output = script,
+        substitutions = {"@@{}@@".format(key): value for key, value in substitutions.items()},
+        is_executable = True,
+    )
+    return script
+
+def _distributed_test_impl(ctx):
+    if not ctx.attr.runtime:
+        script = _write_script(ctx, ctx.file._refusal, {"message": _quote(ctx.attr.shortage)})
+        return [DefaultInfo(executable = script)]
+    if not ctx.files.srcs:
+        fail("srcs holds no files; list the test files")
+
+    runtime = ctx.attr.runtime[0][RuntimeInfo]
+    libraries = [python_library(dep) for dep in ctx.attr.deps]
+    sources = depset(transitive = [library.sources for library in libraries])
+    import_roots = depset(
+        [_repository_directory(ctx, ctx.attr._harness.label) + "/harness", ctx.workspace_name] +
+        depset(transitive = [library.imports for library in libraries]).to_list() +
+        [_repository_directory(ctx, target.label) for target in [ctx] + ctx.attr.deps],
+    )
+    script = _write_script(ctx, ctx.file._launcher, {
+        "archive": _quote(_runfiles_path(ctx, runtime.archive)),
+        "digest": runtime.digest,
+        "import_roots": " ".join([_quote(root) for root in import_roots.to_list()]),
+        "sources": " ".join([_quote(source.short_path) for source in ctx.files.srcs]),
+        "workspace": _quote(ctx.workspace_name),
+        "zstd": _quote(_runfiles_path(ctx, runtime.zstd)),
+    })
+    runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files._harness, sources).merge_all([
+        target[DefaultInfo].default_runfiles
+        for target in ctx.attr.runtime + ctx.attr.deps + ctx.attr.data
+    ])
+
+    # On a pool, the worker decides which devices a test gets.
+    sees_our_devices = ctx.attr.hardware != "cpu" and not ctx.attr.remote
+    return [
+        DefaultInfo(executable = script, runfiles = runfiles),
+        RunEnvironmentInfo(
+            environment = _environment(ctx),
+            inherited_environment = DEVICE_VARIABLES if sees_our_devices else [],
+        ),
+    ]
+
+distributed_test = rule(
+    implementation = _distributed_test_impl,
+    test = True,
+    attrs = {
+        "data": attr.label_list(allow_files = True, cfg = to_hardware),
+        "deps": attr.label_list(allow_files = [".py"], cfg = to_hardware),
+        "env": attr.string_dict(),
+        "hardware": attr.string(values = HARDWARE, mandatory = True),
+        "launcher": attr.string(mandatory = True),
+        "remote": attr.bool(),
+        "runtime": attr.label_list(
+            doc = "The runtime, or nothing if the target can only report its `shortage`.",
+            providers = [RuntimeInfo],
+            cfg = to_hardware,
+        ),
+        "shortage": attr.string(),
+        "srcs": attr.label_list(allow_files = [".py"], mandatory = True),
+        "world_size": attr.int(mandatory = True),
+        "_harness": attr.label(default = Label("//harness:rankwise")),
+        "_launcher": attr.label(default = Label(":launcher.sh.tpl"), allow_single_file = True),
+        "_refusal": attr.label(default = Label(":refusal.sh.tpl"), allow_single_file = True),
+    },
+)

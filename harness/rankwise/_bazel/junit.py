@@ -1,0 +1,69 @@
+"""Writes a concluded run as JUnit XML."""
+
+from __future__ import annotations
+
+import os
+import re
+from xml.etree import ElementTree
+
+from .journal import Case, Run
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def write(run: Run, name: str, seconds: float, path: str) -> None:
+    root = ElementTree.Element("testsuites")
+    suite = _add(root, "testsuite", name=name, time=f"{seconds:.3f}")
+    for case in run.cases.values():
+        _add_case(suite, case)
+    if run.problems:
+        _add_case(suite, Case(f"{name}::(runner)", problems=run.problems))
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    # Bazel's SIGKILL can come at any moment, and must find a whole file.
+    ElementTree.ElementTree(root).write(f"{path}.new", encoding="utf-8", xml_declaration=True)
+    os.replace(f"{path}.new", path)
+
+
+def _add_case(suite: ElementTree.Element, case: Case) -> None:
+    path, _, inside = case.node_id.partition("::")
+    plain, bracket, parameters = inside.partition("[")
+    *classes, function = plain.split("::")
+    module = path.removesuffix(".py").lstrip("/").replace("/", ".")
+    seconds = case.ended - case.started if case.ended and case.started else 0
+    element = _add(
+        suite,
+        "testcase",
+        classname=".".join([module, *classes]),
+        name=function + bracket + parameters or path,
+        time=f"{seconds:.3f}",
+    )
+    if case.properties:
+        properties = _add(element, "properties")
+        for name, value in case.properties:
+            _add(properties, "property", name=name, value=value)
+    if case.problems:
+        first, *others = case.problems
+        details = [first.details, *(f"{other.message}\n{other.details}" for other in others)]
+        _add(element, first.tag, "\n\n".join(details), message=first.message)
+    elif not case.ran:
+        element.set("status", "notrun")
+        reason = case.skip_reason if case.is_skipped else "not run: the run ended before it"
+        _add(element, "skipped", message=str(reason))
+    if case.output:
+        _add(element, "system-out", case.output)
+
+
+def _add(
+    parent: ElementTree.Element, tag: str, text: str = "", /, **attributes: str
+) -> ElementTree.Element:
+    element = ElementTree.SubElement(parent, tag, {k: _legal(v) for k, v in attributes.items()})
+    element.text = _legal(text) or None
+    return element
+
+
+def _legal(text: str) -> str:
+    """Spells out the characters that XML cannot hold, even as references."""
+    return _NOT_XML.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

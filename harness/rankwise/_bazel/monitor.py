@@ -1,0 +1,109 @@
+"""The parent process: it keeps Bazel's protocol, whatever becomes of pytest."""
+
+from __future__ import annotations
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from . import junit, verdict
+from .journal import Journal, read_text, scratch_file
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+_AWAITED = {*_STOP_SIGNALS, signal.SIGCHLD}
+_DUMP_STACKS = signal.SIGRTMIN + 9
+_PR_SET_PDEATHSIG = 1
+# After SIGTERM, Bazel waits 15 s by default before SIGKILL, and other executors may wait less.
+_FIRST_REPORT_SECONDS = 0.5
+_GRACE_SECONDS = 12
+
+
+def main(argv: list[str]) -> int:
+    split = argv.index("--") if "--" in argv else len(argv)
+    sources, arguments = argv[:split], argv[split + 1 :]
+    if not sources:
+        sys.exit("usage: python -m rankwise._bazel SOURCE... [-- PYTEST_ARGUMENT...]")
+    # Taken out of the environment: a test's own subprocess must not answer Bazel for us.
+    xml = os.environ.pop("XML_OUTPUT_FILE", None)
+    premature_exit = os.environ.pop("TEST_PREMATURE_EXIT_FILE", None)
+    for path in filter(None, [premature_exit, os.environ.get("TEST_SHARD_STATUS_FILE")]):
+        Path(path).touch()
+
+    started, parent = time.monotonic(), os.getpid()
+    journal, stacks = Journal(), scratch_file()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, _DUMP_STACKS})
+    child = os.fork()
+    if child == 0:
+        _die_with(parent)
+        faulthandler.register(_DUMP_STACKS, stacks)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return _run_pytest(journal, sources, arguments)
+
+    def report(exit_code: int | None, stopped: bool) -> bool:
+        run, now = journal.replay(), time.monotonic()
+        reported = list(run.problems)
+        found = verdict.conclude(run, exit_code, read_text(stacks) if stopped else None, now)
+        if xml:
+            junit.write(run, os.environ.get("TEST_TARGET", "rankwise"), now - started, xml)
+        if exit_code is None:
+            return False
+        for problem in [*reported, *found]:
+            print(f"\nrankwise: {problem.message}\n{problem.details}".rstrip(), file=sys.stderr)
+        if run.infrastructure and (path := os.environ.get("TEST_INFRASTRUCTURE_FAILURE_FILE")):
+            cause = " ".join(run.infrastructure[0].split())
+            Path(path).write_text(f"rankwise\n{cause}\n", "utf-8", errors="backslashreplace")
+        if premature_exit and (run.finished or stopped):
+            Path(premature_exit).unlink(missing_ok=True)
+        return not verdict.is_red(run)
+
+    exit_code, stopped = _wait(child, on_slow_stop=lambda: report(None, True))
+    return 0 if report(exit_code, stopped) else 1
+
+
+def _run_pytest(journal: Journal, sources: list[str], arguments: list[str]) -> int:
+    from . import session
+
+    journal.claim()
+    exit_code = session.run(journal, sources, arguments)
+    journal.write("finished")
+    return exit_code
+
+
+def _die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _wait(child: int, on_slow_stop: Callable[[], object]) -> tuple[int, bool]:
+    """Returns the child's exit code, and whether we were told to stop."""
+    while signal.sigwait(_AWAITED) not in _STOP_SIGNALS:
+        if (exit_code := _reap(child, 0)) is not None:
+            return exit_code, bool(signal.sigpending() & _STOP_SIGNALS)
+    # faulthandler answers from C, so this works on a test that never returns to the interpreter.
+    os.kill(child, _DUMP_STACKS)
+    os.kill(child, signal.SIGTERM)
+    if (exit_code := _reap(child, _FIRST_REPORT_SECONDS)) is None:
+        on_slow_stop()
+        exit_code = _reap(child, _GRACE_SECONDS)
+    if exit_code is None:
+        os.kill(child, signal.SIGKILL)
+        exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return exit_code, True
+
+
+def _reap(child: int, seconds: float) -> int | None:
+    deadline = time.monotonic() + seconds
+    while True:
+        pid, status = os.waitpid(child, os.WNOHANG)
+        if pid:
+            return os.waitstatus_to_exitcode(status)
+        if (left := deadline - time.monotonic()) <= 0:
+            return None
+        signal.sigtimedwait({signal.SIGCHLD}, left)

@@ -1,0 +1,237 @@
+"""Real Bazel, on a copy of this repository with probe suites added. One server serves them all."""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+from junit_cases import outcomes, read_cases
+
+CHECKOUT = Path(__file__).parents[3]
+COPIED = """.bazelrc bazelw BUILD.bazel WORKSPACE pyproject.toml harness/BUILD.bazel
+    harness/defs.bzl harness/private harness/rankwise third_party toolchains tools""".split()  # noqa: SIM905
+
+
+def copy(source, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+
+
+class Workspace:
+    def __init__(self, directory):
+        self.root = directory / "workspace"
+        self.output_base = directory / "output"
+        for name in COPIED:
+            copy(CHECKOUT / name, self.root / name)
+
+    def bazel(self, *arguments, code=0, **variables):
+        hidden = ("RANKWISE_TORCH", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+        inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+        startup = [f"--output_base={self.output_base}", "--nohome_rc", "--max_idle_secs=300"]
+        result = subprocess.run(
+            ["./bazelw", *startup, *arguments],
+            cwd=self.root,
+            env=inherited | {"RANKWISE_TEST_INVENTORY": ""} | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=900,
+        )
+        assert result.returncode == code, result.stdout
+        return result.stdout
+
+    def package(self, name, source, attributes="", files=None):
+        build = (
+            'load("//harness:defs.bzl", "distributed_suite")\n'
+            f'distributed_suite(name = "probe", srcs = ["probe.py"], {attributes})\n'
+        )
+        for path, text in {"BUILD.bazel": build, "probe.py": source, **(files or {})}.items():
+            (self.root / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (self.root / name / path).write_text(dedent(text))
+        return f"//{name}:all"
+
+    def logs(self, package, target="probe_cpu"):
+        return self.root / "bazel-testlogs" / package / target
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("bazel"))
+    yield workspace
+    workspace.bazel("clean", "--expunge")
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_missing_hardware_is_red_and_fetches_no_runtime(workspace, kind):
+    attributes = 'hardware = ["cpu", "cuda", "xpu"], world_size = 4, shard_count = 2'
+    targets = workspace.package("short", "def test_a(): pass", attributes)
+    # Should a regression fetch the runtime, this makes it fail rather than download gigabytes.
+    no_fetch = "--repo_env=RANKWISE_TORCH=absent"
+    log = workspace.bazel("test", targets, f"--config={kind}", no_fetch, code=3)
+    assert f"{kind}: needs 4 devices, found 0" in log
+    assert "--config=remote" in log
+    assert "probe_cpu" not in log
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        ('hardware = ["gpu"]', 'unknown hardware "gpu"; choose from cpu, cuda, xpu'),
+        ('hardware = "cpu"', "hardware must be a list of one or more of cpu, cuda, xpu"),
+        ("world_size = 0", "world_size must be an integer of 1 or more; got 0"),
+        ('world_size = "4"', 'world_size must be an integer of 1 or more; got "4"'),
+        ('launcher = "slurm"', 'unknown launcher "slurm"; choose from fork, mpi'),
+        ('env = {"RANKWISE_DEVICE": "cpu"}', "use the attribute `hardware` instead"),
+    ],
+)
+def test_bad_declarations_fail_at_load_time(workspace, attributes, message):
+    assert message in workspace.bazel("query", workspace.package("bad", "", attributes), code=7)
+
+
+def test_hermetic_run_with_deps_and_data_then_cached(workspace):
+    source = """
+        import os, subprocess, sys
+        import pytest
+        import greeting
+        from hermetic import helper
+
+        def test_nothing_comes_from_the_host():
+            import torch
+            runfiles = os.environ["RUNFILES_DIR"]
+            assert "rankwise_runtime_cpu" in torch.__file__
+            assert all(p.startswith((sys.prefix, runfiles)) for p in sys.path if p), sys.path
+
+        def test_children_find_deps_and_data(tmp_path):
+            code = "import greeting; from hermetic import helper; print(helper.read())"
+            assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path) == b"42\\n"
+
+        def test_left_out_by_an_argument(): assert False
+    """
+    files = {
+        "it's data.txt": "42",
+        "helper.py": """
+            import os, runfiles
+            def read():
+                return open(runfiles.Create().Rlocation("rankwise/hermetic/it's data.txt")).read()
+        """,
+        "library/BUILD.bazel": """
+            py_library(name = "library", srcs = ["src/greeting.py"], imports = ["src"],
+                       visibility = ["//visibility:public"])
+        """,
+        "library/src/greeting.py": "",
+    }
+    attributes = """hardware = ["cpu", "xpu"], data = ["it's data.txt"],
+        deps = ["helper.py", "//hermetic/library"]"""
+    targets = workspace.package("hermetic", source, attributes, files)
+    command = ["test", targets, "--test_arg=-k", "--test_arg=not left_out"]
+    assert "Executed 1 out of 1 test: 1 test passes" in workspace.bazel(*command)
+    cases = read_cases(workspace.logs("hermetic") / "test.xml")
+    assert list(outcomes(cases).values()) == ["passed", "passed"]
+    assert "(cached) PASSED" in workspace.bazel(*command)
+    (workspace.root / "hermetic/it's data.txt").write_text("43")
+    workspace.bazel(*command, "--test_filter=test_children*", code=3)
+
+
+def test_shards_and_seeds(workspace):
+    source = """
+        import os
+        def test_seed(record_property): record_property("seed", os.environ["RANKWISE_SEED"])
+    """
+    workspace.bazel(
+        "test", workspace.package("runs", source, "shard_count = 2"), "--runs_per_test=2"
+    )
+    reports = [read_cases(path) for path in workspace.logs("runs").glob("*/test.xml")]
+    seeds = [case.find("*/property").get("value") for cases in reports for case in cases.values()]
+    assert (len(reports), sorted(seeds)) == (4, ["1", "2"])
+
+
+def test_timeout_leaves_the_hung_test_and_its_stack(workspace):
+    targets = workspace.package("hang", "import time\ndef test_hang(): time.sleep(600)")
+    assert "TIMEOUT" in workspace.bazel("test", targets, "--test_timeout=4", code=3)
+    (error,) = read_cases(workspace.logs("hang") / "test.xml")["test_hang"]
+    assert "line 2 in test_hang" in error.text
+
+
+def test_archive_runs_torch_and_mpi_wherever_it_is_unpacked(workspace, tmp_path):
+    source = """
+        import os, subprocess, sys
+        def test_relocated():
+            assert sys.prefix.startswith(os.environ["RANKWISE_RUNTIME_CACHE"])
+            import coverage, numpy, psutil, torch, zstandard
+            assert torch.ones(2, 2).mm(torch.ones(2, 2)).sum() == 8
+            assert open(torch.__cached__, "rb").read(8)[4] == 1, "not an unchecked hash"
+            assert os.path.exists(f"{sys.prefix}/include/torch/csrc/api/include/torch/torch.h")
+            for program in ("py-spy", "coverage"):
+                subprocess.run([f"{sys.prefix}/bin/{program}", "--version"], check=True)
+            code = "from mpi4py import MPI; print(MPI.COMM_WORLD.allreduce(1), end='')"
+            command = ["mpiexec.gforker", "-n", "2", sys.executable, "-c", code]
+            assert subprocess.check_output(command, timeout=60) == b"22"
+    """
+    workspace.bazel("build", workspace.package("moved", source))
+    # Copies, as a remote worker has them: no link leads back to the unpacked files.
+    runfiles = tmp_path / "runfiles"
+    shutil.copytree(workspace.root / "bazel-bin/moved/probe_cpu.runfiles", runfiles)
+    environment = {
+        "PATH": os.defpath,
+        "TEST_SRCDIR": str(runfiles),
+        "RANKWISE_RUNTIME_CACHE": str(tmp_path / "cache"),
+        "UCX_TLS": "self,sm",
+    }
+    launcher = runfiles / "rankwise/moved/probe_cpu"
+    try:
+        processes = [subprocess.Popen([launcher], env=environment) for _ in range(2)]
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+        assert len([path for path in (tmp_path / "cache").iterdir() if path.is_dir()]) == 1
+    finally:
+        shutil.rmtree(tmp_path)
+
+
+def test_accelerator_target_gets_its_settings_and_mask(workspace):
+    source = """
+        import os
+        def test_settings():
+            assert os.environ["RANKWISE_DEVICE"] == "cuda"
+            assert os.environ["RANKWISE_MAX_WORLD_SIZE"] == "2"
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == "3,1"
+    """
+    targets = workspace.package("masked", source, 'hardware = ["cuda"]')
+    command = ["test", targets, "--config=cuda", "--repo_env=RANKWISE_TORCH=cpu"]
+    workspace.bazel(*command, RANKWISE_TEST_INVENTORY="cuda=4", CUDA_VISIBLE_DEVICES="3,1")
+    log = workspace.bazel(
+        *command, code=3, RANKWISE_TEST_INVENTORY="cuda=4", CUDA_VISIBLE_DEVICES="3"
+    )
+    assert "cuda: needs 2 devices, found 1 inside CUDA_VISIBLE_DEVICES='3'" in log
+
+
+def test_caching_follows_a_vendors_environment(workspace, tmp_path):
+    environment = tmp_path / "vendor"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    site = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(environment)}))
+    targets = workspace.package("vendor", "import torch\ndef test_build(): assert torch.GOOD")
+    command = ["test", targets, f"--repo_env=RANKWISE_TORCH={environment}"]
+    command.append(f"--sandbox_add_mount_pair={environment}")
+    assert "lacks torch pytest" in workspace.bazel(*command, code=1)
+
+    borrowed = "pytest pluggy iniconfig packaging pygments bazel-runfiles expecttest zstandard"
+    for distribution in map(importlib.metadata.distribution, [*borrowed.split(), "psutil"]):
+        for name in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            copy(Path(distribution.locate_file(name)), site / name)
+    # An editable install, as a developer of torch has.
+    (environment / "src/torch").mkdir(parents=True)
+    (site / "torch.pth").write_text(f"{environment}/src\n")
+    (environment / "src/torch/__init__.py").write_text("GOOD = 1")
+    assert "(cached)" not in workspace.bazel(*command)
+    assert "(cached) PASSED" in workspace.bazel(*command)
+    (environment / "src/torch/__init__.py").write_text("GOOD = 0")
+    workspace.bazel(*command, code=3)
+
+
+def test_bad_override_names_the_cure(workspace):
+    targets = workspace.package("override", "def test_a(): pass")
+    log = workspace.bazel("test", targets, "--repo_env=RANKWISE_TORCH=/absent/torch.whl", code=1)
+    assert "RANKWISE_TORCH=/absent/torch.whl is not the absolute path of a torch wheel" in log

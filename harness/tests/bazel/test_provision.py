@@ -1,0 +1,86 @@
+"""The installer behind bazelw, and the locks that it reads."""
+
+import hashlib
+import importlib
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[3]
+LOCKS = sorted((CHECKOUT / "third_party/locks").glob("*.json"))
+
+BUILDER = """
+import sys
+from provision import cache
+
+def build(directory):
+    assert not list(directory.iterdir())
+    (directory / "file").touch()
+    print("building", flush=True)
+    sys.stdin.readline()
+
+cache.entry("thing", [], build)
+"""
+
+
+@pytest.fixture
+def provision(monkeypatch):
+    monkeypatch.syspath_prepend(CHECKOUT / "tools")
+    importlib.import_module("provision.install")
+    return importlib.import_module("provision")
+
+
+def test_an_interrupted_build_is_redone_once(tmp_path):
+    def start():
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        command, environment = [sys.executable, "-c", BUILDER], {"RANKWISE_CACHE": str(tmp_path)}
+        return subprocess.Popen(
+            command, cwd=CHECKOUT / "tools", env=environment, text=True, **pipes
+        )
+
+    with start() as first:
+        assert first.stdout.readline() == "building\n"
+        waiters = [start(), start()]
+        assert all("waiting for another process" in waiter.stderr.readline() for waiter in waiters)
+        first.kill()
+    for waiter in waiters:
+        waiter.stdin.close()
+        waiter.stdin = None
+    assert sorted(waiter.communicate(timeout=30)[0] for waiter in waiters) == ["", "building\n"]
+    assert [waiter.returncode for waiter in waiters] == [0, 0]
+
+
+def test_a_package_with_another_hash_is_refused(provision, tmp_path, monkeypatch):
+    provision.bootstrap.rattler()
+    monkeypatch.setattr(provision.bootstrap, "rattler", lambda: sys.modules["rattler"])
+    monkeypatch.setenv("RANKWISE_CACHE", str(tmp_path))
+    (package,) = provision.locks.read("buildifier").conda
+    lock = provision.locks.Lock([replace(package, sha256=hashlib.sha256().hexdigest())])
+    with pytest.raises(provision.cache.ProvisionError, match=r"(?i)hash mismatch"):
+        provision.install.conda_packages("buildifier", lock, tmp_path / "prefix")
+    assert not (tmp_path / "prefix/bin/buildifier").exists()
+
+
+def test_a_lock_without_hashes_is_refused(provision, tmp_path, monkeypatch):
+    lock = provision.locks.Lock(pypi=[provision.locks.Wheel("torch", "2.13.0+xpu", [])])
+    (tmp_path / "xpu.json").write_text(lock.dumps())
+    monkeypatch.setattr(provision.locks, "DIRECTORY", tmp_path)
+    with pytest.raises(provision.cache.ProvisionError, match="Run `tools/lock xpu`"):
+        provision.locks.read("xpu")
+
+
+def test_locks_name_no_address_and_cpu_has_no_accelerator_packages():
+    assert LOCKS
+    assert not [lock.name for lock in LOCKS if "://" in lock.read_text()]
+    cpu = json.loads((CHECKOUT / "third_party/locks/cpu.json").read_text())
+    names = [package["name"] for package in cpu["conda"] + cpu["pypi"]]
+    assert not [name for name in names if name.startswith(("mkl", "cuda", "nvidia", "torch"))]
+
+
+def test_bazelversion_names_the_locked_bazel(provision):
+    versions = {package.name: package.version for package in provision.locks.read("bazel").conda}
+    assert versions["bazel"] == (CHECKOUT / ".bazelversion").read_text().strip()

@@ -1,0 +1,102 @@
+"""The cache of installed things: each is built once, whole or not at all."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+_held_locks: list[int] = []
+
+
+class ProvisionError(Exception):
+    """A failure whose message says the cause and the cure."""
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Ends a command line program with a message, not a traceback, on an expected failure."""
+    try:
+        yield
+    except (ProvisionError, OSError) as error:
+        sys.exit(f"rankwise: {error}")
+    except KeyboardInterrupt:
+        say("interrupted; run the command again to carry on")
+        sys.exit(130)
+
+
+def say(message: str) -> None:
+    print(f"rankwise: {message}", file=sys.stderr, flush=True)
+
+
+def root() -> Path:
+    if chosen := os.environ.get("RANKWISE_CACHE"):
+        if not os.path.isabs(chosen):
+            raise ProvisionError(f"RANKWISE_CACHE={chosen} must be an absolute path")
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwise"
+
+
+def file_digest(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def entry(name: str, inputs: list[str], build: Callable[[Path], None]) -> Path:
+    """Returns the directory that `build` fills, calling it only if no earlier call finished.
+
+    The directory is built in place, because conda packages embed their prefix. A marker written
+    last tells a finished one from the remains of an interrupted one.
+    """
+    key = hashlib.sha256("\0".join(inputs).encode(errors="surrogateescape")).hexdigest()
+    directory = root() / f"{name}-{key[:12]}"
+    marker = directory / ".complete"
+    if marker.exists():
+        return directory
+    with _locked(root() / "locks" / directory.name, name):
+        if not marker.exists():
+            if directory.exists():
+                shutil.rmtree(directory)
+            directory.mkdir()
+            build(directory)
+            marker.touch()
+    return directory
+
+
+def run(
+    doing: str, *command: str | Path, stdin: str = "", env: Mapping[str, str] | None = None
+) -> str:
+    """Runs a build step, and returns its standard output."""
+    # The child inherits the locks: if we are killed, nobody rebuilds under a live installer.
+    result = subprocess.run(
+        command, input=stdin, stdout=subprocess.PIPE, text=True, env=env, pass_fds=_held_locks
+    )
+    if result.returncode != 0:
+        sys.stderr.write(result.stdout)
+        raise ProvisionError(f"{doing} failed with exit code {result.returncode}; see above")
+    return result.stdout
+
+
+@contextmanager
+def _locked(path: Path, name: str) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"waiting for another process that is installing {name}")
+            fcntl.flock(file, fcntl.LOCK_EX)
+        _held_locks.append(file.fileno())
+        try:
+            yield
+        finally:
+            _held_locks.pop()

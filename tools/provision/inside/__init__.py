@@ -1,0 +1,1 @@
+"""Scripts that run on an environment's own interpreter."""

@@ -1,0 +1,84 @@
+"""The lock files: names, versions and hashes, without addresses, so that any mirror serves."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from .cache import ProvisionError
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+DIRECTORY = CHECKOUT / "third_party/locks"
+
+
+@dataclass(frozen=True)
+class CondaPackage:
+    name: str
+    version: str
+    build: str
+    subdir: str
+    extension: str
+    noarch: str | None
+    size: int
+    sha256: str
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}-{self.version}-{self.build}{self.extension}"
+
+
+@dataclass(frozen=True)
+class Wheel:
+    name: str
+    version: str
+    sha256: list[str]
+
+    @property
+    def requirement(self) -> str:
+        hashes = (f"--hash=sha256:{digest}" for digest in self.sha256)
+        return " ".join([f"{self.name}=={self.version}", *hashes])
+
+
+@dataclass(frozen=True)
+class Lock:
+    conda: list[CondaPackage] = field(default_factory=list)
+    pypi: list[Wheel] = field(default_factory=list)
+    torch_index: str | None = None
+
+    @property
+    def requirements(self) -> str:
+        return "".join(f"{wheel.requirement}\n" for wheel in self.pypi)
+
+    def dumps(self) -> str:
+        """Returns JSON with a package on each line, which keeps diffs readable."""
+
+        def rows(packages: list[CondaPackage] | list[Wheel]) -> str:
+            return ",".join(f"\n    {json.dumps(asdict(package))}" for package in packages)
+
+        return (
+            f'{{\n  "torch_index": {json.dumps(self.torch_index)},\n'
+            f'  "conda": [{rows(self.conda)}\n  ],\n  "pypi": [{rows(self.pypi)}\n  ]\n}}\n'
+        )
+
+
+def read(name: str) -> Lock:
+    """Returns a lock that is fit to install."""
+    path = DIRECTORY / f"{name}.json"
+    if not path.is_file():
+        known = ", ".join(sorted(path.stem for path in DIRECTORY.glob("*.json")))
+        raise ProvisionError(f"there is no lock named {name!r}; choose from {known}")
+    data = json.loads(path.read_text())
+    lock = Lock(
+        [CondaPackage(**package) for package in data["conda"]],
+        [Wheel(**wheel) for wheel in data["pypi"]],
+        data["torch_index"],
+    )
+    for wheel in lock.pypi:
+        if not wheel.sha256:
+            raise ProvisionError(
+                f"the {name} lock pins {wheel.requirement} but has no hash for it yet. Run "
+                f"`tools/lock {name}` on a machine that reaches PyTorch's package index, or "
+                "supply your own build with --repo_env=RANKWISE_TORCH=PATH."
+            )
+    return lock

@@ -1,0 +1,131 @@
+"""Builds a runtime: an interpreter with torch and MPI, as one relocatable `.tar.zst`.
+
+A built runtime is a directory with `runtime.tar.zst`, its `digest`, the `zstd/` program that
+unpacks it where nothing is installed, and the same files already `unpacked/`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from . import bootstrap, cache, install, locks
+
+# Raise this when the same lock should give another archive.
+_FORMAT = "1"
+# Stands where packages embed their prefix, so that the archive names no real directory.
+_NOWHERE = "/nonexistent/rankwise"
+_HERE = Path(__file__).parent
+_NEEDED = {
+    "torch": "torch",
+    "pytest": "pytest",
+    "runfiles": "bazel-runfiles",
+    "expecttest": "expecttest",
+    "zstandard": "zstandard",
+}
+
+
+def locked(name: str) -> Path:
+    lock = locks.read(name)
+    return _build(name, [lock.dumps()], lambda tree: _install(name, lock, tree))
+
+
+def select(hardware: str, override: str) -> tuple[Path, list[str]]:
+    """Returns the runtime that RANKWISE_TORCH asks for, and the host paths that it follows."""
+    if override in ("", "cpu"):
+        return locked(override or hardware), []
+    path = Path(override)
+    if path.is_absolute() and path.suffix == ".whl" and path.is_file():
+        return _from_wheel(path), [override]
+    if path.is_absolute() and os.access(path / "bin/python", os.X_OK):
+        return _from_environment(path / "bin/python")
+    raise cache.ProvisionError(
+        f"RANKWISE_TORCH={override} is not the absolute path of a torch wheel or of a Python "
+        "environment (a directory with bin/python)"
+    )
+
+
+def export(runtime: Path, destination: Path) -> None:
+    """Hard-links a runtime into a Bazel repository: the sandbox may hide the cache itself."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+
+    shutil.copytree(runtime, destination, symlinks=True, copy_function=link, dirs_exist_ok=True)
+
+
+def _install(name: str, lock: locks.Lock, tree: Path) -> None:
+    install.conda_packages(name, lock, tree, embedded=_NOWHERE)
+    install.wheels(name, lock, tree)
+
+
+def _from_wheel(wheel: Path) -> Path:
+    match = re.fullmatch(r"torch-.+-(cp3\d+|py3)-[^-]+-[^-]+\.whl", wheel.name)
+    if match is None:
+        raise cache.ProvisionError(
+            f"RANKWISE_TORCH={wheel} is not named like a torch wheel "
+            "(torch-VERSION-PYTHON-ABI-PLATFORM.whl); keep the name that its build gave it"
+        )
+    name = f"wheel-{match[1].replace('py3', 'cp312')}"
+    lock = locks.read(name)
+
+    def fill(tree: Path) -> None:
+        _install(name, lock, tree)
+        arguments = ["install", "--quiet", "--no-cache", "--python", f"{tree}/bin/python"]
+        bootstrap.uv(f"installing {wheel.name}", *arguments, wheel)
+
+    return _build(name, [lock.dumps(), wheel.name, cache.file_digest(wheel)], fill)
+
+
+def _from_environment(python: Path) -> tuple[Path, list[str]]:
+    """An environment runs where it is, since editable installs and conda prefixes do not move."""
+    script = _HERE / "inside/fingerprint.py"
+    found = json.loads(cache.run(f"inspecting {python}", python, "-IB", script, *_NEEDED))
+    if missing := " ".join(_NEEDED[module] for module in found["missing"]):
+        raise cache.ProvisionError(
+            f"the environment in RANKWISE_TORCH lacks {missing}; "
+            f"run `{python} -m pip install {missing}`"
+        )
+    absent = (
+        f"rankwise: RANKWISE_TORCH's {python} is not visible here. The sandbox hides /tmp, and "
+        "a pool needs the same path on each worker: move the environment, or name a wheel."
+    )
+
+    def fill(tree: Path) -> None:
+        (tree / "bin").mkdir(parents=True)
+        (tree / "bin/python").write_text(
+            f"#!/bin/sh\n# Contents: {found['digest']}\npython={shlex.quote(str(python))}\n"
+            f'[ -x "$python" ] || {{ echo {shlex.quote(absent)} >&2; exit 1; }}\n'
+            'PATH="${python%/*}:$PATH" exec "$python" "$@"\n'
+        )
+        (tree / "bin/python").chmod(0o755)
+
+    runtime = _build("external", [str(python), found["digest"]], fill, has_interpreter=False)
+    return runtime, found["paths"]
+
+
+def _build(
+    name: str, inputs: list[str], fill: Callable[[Path], None], has_interpreter: bool = True
+) -> Path:
+    def build(directory: Path) -> None:
+        tree = directory / "unpacked"
+        fill(tree)
+        tools = tree if has_interpreter else install.environment("packer")
+        cache.say(f"packing the {name} runtime, which takes a minute or two")
+        archive = directory / "runtime.tar.zst"
+        pack = [str(tools / "bin/python"), "-IBWignore", str(_HERE / "inside/pack.py")]
+        cache.run(f"packing the {name} runtime", *pack, tree, archive)
+        (directory / "digest").write_text(cache.file_digest(archive) + "\n")
+        for path in ("bin/zstd", "lib/libzstd.so.1"):
+            (directory / "zstd" / path).parent.mkdir(parents=True)
+            shutil.copy(tools / path, directory / "zstd" / path)
+
+    return cache.entry(f"runtime-{name}", [_FORMAT, *inputs], build)

@@ -1,0 +1,125 @@
+"""Solves `third_party/environments.toml` into the lock files. Needs Python 3.11."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import re
+import sys
+from dataclasses import replace
+from typing import Any
+
+import tomllib
+
+from . import bootstrap, cache, locks
+
+# The oldest system that the locks must run on. Fixed, so that the solver ignores this machine.
+_SYSTEM = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
+_WHEEL_PLATFORM = "x86_64-manylinux_2_28"
+
+
+def main() -> None:
+    specs = tomllib.loads((locks.CHECKOUT / "third_party/environments.toml").read_text())
+    environments = specs["environments"]
+    parser = argparse.ArgumentParser("tools/lock", description="Regenerates the lock files.")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(environments)} (default: all)")
+    parser.add_argument(
+        "--skip-torch-index",
+        action="store_true",
+        help="where PyTorch's own index is out of reach: pin its torch without hashes",
+    )
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in environments]:
+        parser.error(f"unknown environment {unknown[0]!r}; choose from {', '.join(environments)}")
+    for name, spec in environments.items():
+        if not options.names or {name, spec.get("on_top_of")} & set(options.names):
+            cache.say(f"solving {name}")
+            parts = [spec, *(specs["parts"][part] for part in spec.get("include", []))]
+            merged = {
+                key: [item for part in parts for item in part.get(key, [])]
+                for key in ("conda", "pypi")
+            }
+            lock = _solve(spec | merged, options.skip_torch_index)
+            (locks.DIRECTORY / f"{name}.json").write_text(lock.dumps())
+
+
+def _solve(spec: dict[str, Any], skip_torch_index: bool) -> locks.Lock:
+    lock = locks.Lock(_solve_conda(spec["conda"]), torch_index=spec.get("torch_index"))
+    if not spec["pypi"]:
+        return lock
+    base = locks.read(spec["on_top_of"]) if "on_top_of" in spec else locks.Lock()
+    python = spec.get("python") or next(p.version for p in lock.conda if p.name == "python")
+    requirements, index, unhashed = spec["pypi"], lock.torch_index, []
+    if index and skip_torch_index:
+        (pin,) = (line for line in requirements if line.startswith("torch=="))
+        requirements, index = [line for line in requirements if line != pin], None
+        unhashed = [locks.Wheel("torch", pin.removeprefix("torch=="), [])]
+    pins = [f"{wheel.name}=={wheel.version}" for wheel in base.pypi]
+    wheels = _solve_wheels([*requirements, *pins], python, index)
+    # A noarch Python package from conda stands in for the wheel, if it is the same release.
+    from_conda = {
+        (re.sub(r"[_.]", "-", package.name), package.version)
+        for package in [*lock.conda, *base.conda]
+        if package.noarch == "python"
+    }
+    wheels = [w for w in wheels if w not in base.pypi and (w.name, w.version) not in from_conda]
+    return replace(lock, pypi=sorted([*wheels, *unhashed], key=lambda wheel: wheel.name))
+
+
+def _solve_conda(specs: list[str]) -> list[locks.CondaPackage]:
+    if not specs:
+        return []
+    rattler = bootstrap.rattler()
+    system = [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), rattler.package.BuildString("0")
+        )
+        for name, version in _SYSTEM.items()
+    ]
+    channels, platforms = [bootstrap.conda_channel()], ["linux-64", "noarch"]
+    try:
+        records = asyncio.run(
+            rattler.solve(channels, specs, platforms=platforms, virtual_packages=system)
+        )
+    except Exception as error:
+        raise cache.ProvisionError(f"solving {specs} failed: {error}") from error
+    packages = [
+        locks.CondaPackage(
+            name=record.name.normalized,
+            version=record.file_name.rsplit("-", 2)[1],
+            build=str(record.build),
+            subdir=record.subdir,
+            extension=".conda" if record.file_name.endswith(".conda") else ".tar.bz2",
+            noarch="python" if record.noarch.python else None,
+            size=record.size,
+            sha256=record.sha256.hex(),
+        )
+        for record in records
+    ]
+    return sorted(packages, key=lambda package: package.name)
+
+
+def _solve_wheels(requirements: list[str], python: str, index: str | None) -> list[locks.Wheel]:
+    solution = bootstrap.uv(
+        "solving the wheels",
+        *(
+            "compile",
+            "-",
+            "--no-progress",
+            "--format=pylock.toml",
+            "--only-binary=:all:",
+            "--no-header",
+        ),
+        *("--python", sys.executable, f"--python-version={python}"),
+        f"--python-platform={_WHEEL_PLATFORM}",
+        *([f"--torch-backend={index}"] if index else []),
+        stdin="\n".join(requirements),
+    )
+    return [
+        locks.Wheel(
+            package["name"],
+            package["version"],
+            sorted(wheel["hashes"]["sha256"] for wheel in package["wheels"]),
+        )
+        for package in tomllib.loads(solution)["packages"]
+    ]
