@@ -4,9 +4,9 @@ set -euo pipefail
 
 runfiles=${TEST_SRCDIR:-${RUNFILES_DIR:-$0.runfiles}}
 [[ $runfiles == /* ]] || runfiles=$PWD/$runfiles
-archive=$runfiles/@@archive@@
-zstd=$runfiles/@@zstd@@
-digest=@@digest@@
+archive=$runfiles/%%archive%%
+zstd=$runfiles/%%zstd%%
+digest=%%digest%%
 
 die() {
   printf 'rankwise: %s\n' "$1" >&2
@@ -45,17 +45,24 @@ if [[ ! -d $runtime || $(<"$fetched/digest") != "$digest" ]]; then
 fi
 
 python_path=
-for root in @@import_roots@@; do
+for root in %%import_roots%%; do
   python_path+=$runfiles/$root:
 done
 
 unset PYTHONHOME RUNFILES_MANIFEST_FILE RUNFILES_MANIFEST_ONLY
 export RUNFILES_DIR=$runfiles PATH=$runtime/bin:$PATH PYTHONPATH=$python_path$runfiles
 export PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1
+# However the script is started, a target never passes on another kind of hardware.
+export RANKWISE_DEVICE=%%hardware%%
+if [[ -d $runtime/ssl ]]; then
+  # OpenSSL and zoneinfo look for their data where the runtime was built.
+  export SSL_CERT_FILE=${SSL_CERT_FILE:-$runtime/ssl/cacert.pem}
+  export PYTHONTZPATH=${PYTHONTZPATH:-$runtime/share/zoneinfo}
+fi
 if [[ -n ${TEST_TOTAL_SHARDS:-} ]]; then
   # Every shard must give the same ids to tests that are parametrised over a set.
   export PYTHONHASHSEED=${PYTHONHASHSEED:-0}
 fi
 
-cd "$runfiles"/@@workspace@@
-exec "$runtime/bin/python" -m rankwise._bazel @@sources@@ -- "$@"
+cd "$runfiles"/%%workspace%%
+exec "$runtime/bin/python" -m rankwise._bazel %%sources%% -- "$@"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Stands in for a test target whose hardware this machine lacks.
-message=@@message@@
+message=%%message%%
 printf '%s\n' "$message" >&2
 printf 'rankwise\n%s\n' "$message" >"${TEST_INFRASTRUCTURE_FAILURE_FILE:-/dev/null}"
 : >"${TEST_SHARD_STATUS_FILE:-/dev/null}"

@@ -52,7 +52,7 @@ def _write_script(ctx, template, substitutions):
     ctx.actions.expand_template(
         template = template,
         output = script,
-        substitutions = {"@@{}@@".format(key): value for key, value in substitutions.items()},
+        substitutions = {"%%{}%%".format(key): value for key, value in substitutions.items()},
         is_executable = True,
     )
     return script
@@ -75,6 +75,7 @@ def _distributed_test_impl(ctx):
     script = _write_script(ctx, ctx.file._launcher, {
         "archive": _quote(_runfiles_path(ctx, runtime.archive)),
         "digest": runtime.digest,
+        "hardware": ctx.attr.hardware,
         "import_roots": " ".join([_quote(root) for root in import_roots.to_list()]),
         "sources": " ".join([_quote(source.short_path) for source in ctx.files.srcs]),
         "workspace": _quote(ctx.workspace_name),
@@ -91,7 +92,7 @@ def _distributed_test_impl(ctx):
         DefaultInfo(executable = script, runfiles = runfiles),
         RunEnvironmentInfo(
             environment = _environment(ctx),
-            inherited_environment = DEVICE_VARIABLES if sees_our_devices else [],
+            inherited_environment = ctx.attr.env_inherit + (DEVICE_VARIABLES if sees_our_devices else []),
         ),
     ]
 
@@ -102,6 +103,7 @@ distributed_test = rule(
         "data": attr.label_list(allow_files = True, cfg = to_hardware),
         "deps": attr.label_list(allow_files = [".py"], cfg = to_hardware),
         "env": attr.string_dict(),
+        "env_inherit": attr.string_list(),
         "hardware": attr.string(values = HARDWARE, mandatory = True),
         "launcher": attr.string(mandatory = True),
         "remote": attr.bool(),

@@ -17,7 +17,7 @@ from pathlib import Path
 from . import bootstrap, cache, install, locks
 
 # Raise this when the same lock should give another archive.
-_FORMAT = "1"
+_FORMAT = "2"
 # Stands where packages embed their prefix, so that the archive names no real directory.
 _NOWHERE = "/nonexistent/rankwise"
 _HERE = Path(__file__).parent
@@ -119,9 +119,9 @@ def _build(
         tree = directory / "unpacked"
         fill(tree)
         tools = tree if has_interpreter else install.environment("packer")
-        cache.say(f"packing the {name} runtime, which takes a minute or two")
+        cache.say(f"packing the {name} runtime")
         archive = directory / "runtime.tar.zst"
-        pack = [str(tools / "bin/python"), "-IBWignore", str(_HERE / "inside/pack.py")]
+        pack = [str(tools / "bin/python"), "-IB", str(_HERE / "inside/pack.py")]
         cache.run(f"packing the {name} runtime", *pack, tree, archive)
         (directory / "digest").write_text(cache.file_digest(archive) + "\n")
         for path in ("bin/zstd", "lib/libzstd.so.1"):

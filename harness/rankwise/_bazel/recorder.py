@@ -93,6 +93,16 @@ class Recorder:
             pairs = [(str(name), str(value)) for name, value in report.user_properties]
             self._journal.write("properties", test=test, pairs=pairs)
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        # pytest reports no exception that an xfail mark absorbs, whatever it was.
+        if not report.failed:
+            self.pytest_exception_interact(call)
+        return report
+
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
         error = call.excinfo.value if call.excinfo else None
         if getattr(error, "infrastructure", False):

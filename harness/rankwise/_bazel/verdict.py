@@ -45,6 +45,8 @@ def _abnormal_ending(run: Run, exit_code: int | None, stack: str | None) -> Prob
 
 def _unproven(run: Run, exit_code: int | None) -> Problem | None:
     cases = run.cases.values()
+    if run.infrastructure:
+        return Problem("error", f"an expected failure hid this one: {run.infrastructure[0]}")
     if exit_code not in (0, _NO_TESTS_COLLECTED):
         return Problem("error", f"pytest {_describe(exit_code)}; see the log")
     if missed := [case for case in cases if not case.ran and not case.is_skipped]:

@@ -14,8 +14,11 @@ def _inspect_impl(target, ctx):
 
 _inspect = aspect(implementation = _inspect_impl)
 
+# On a pool no device is missing, and analysing an accelerator target would fetch its runtime.
+_locally = analysis_test_transition(settings = {"//toolchains:remote": False})
+
 def _analysis_test_impl(ctx):
-    facts = ctx.attr.target[_SeenInfo].facts
+    facts = ctx.attr.target[0][_SeenInfo].facts
     wrong = [
         "{} {}".format("missing:" if expected else "unexpected:", prefix)
         for expected, prefixes in [(True, ctx.attr.has), (False, ctx.attr.lacks)]
@@ -30,6 +33,6 @@ analysis_test = rule(
     attrs = {
         "has": attr.string_list(doc = "Some fact must start with each of these."),
         "lacks": attr.string_list(doc = "No fact may start with any of these."),
-        "target": attr.label(aspects = [_inspect], mandatory = True),
+        "target": attr.label(aspects = [_inspect], cfg = _locally, mandatory = True),
     },
 )

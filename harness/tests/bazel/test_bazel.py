@@ -162,7 +162,8 @@ def test_archive_runs_torch_and_mpi_wherever_it_is_unpacked(workspace, tmp_path)
         import os, subprocess, sys
         def test_relocated():
             assert sys.prefix.startswith(os.environ["RANKWISE_RUNTIME_CACHE"])
-            import coverage, numpy, psutil, torch, zstandard
+            import coverage, numpy, psutil, ssl, torch, zoneinfo, zstandard
+            assert ssl.create_default_context().get_ca_certs() and zoneinfo.ZoneInfo("Asia/Tokyo")
             assert torch.ones(2, 2).mm(torch.ones(2, 2)).sum() == 8
             assert open(torch.__cached__, "rb").read(8)[4] == 1, "not an unchecked hash"
             assert os.path.exists(f"{sys.prefix}/include/torch/csrc/api/include/torch/torch.h")

@@ -207,9 +207,12 @@ def test_missing_hardware_runs_nothing(runner):
     assert runner.infrastructure.read_text().startswith("rankwise\nxpu: needs 4 devices, found 2")
 
 
-def test_infrastructure_failure(runner):
-    result = runner.run(r"""
+@pytest.mark.parametrize("expected_to_fail", [False, True])
+def test_infrastructure_failure(runner, expected_to_fail):
+    result = runner.run(rf"""
+        import pytest
         class Broken(Exception): infrastructure = True
+        @pytest.mark.xfail({expected_to_fail}, reason="another bug")
         def test_a(): raise Broken("no\nspace")
     """)
     assert result.code == 1
@@ -268,6 +271,16 @@ def test_shards_run_each_test_once_and_keep_continuous_classes_whole(runner):
     assert [result.code for result in results] == [0] * 4
     dealt = sorted(list(result.outcomes) for result in results)
     assert dealt == [[], ["test_1", "test_2"], ["test_3"], ["test_4"]]
+
+
+def test_shards_keep_the_continuous_functions_of_a_module_together():
+    def item(node_id, **options):
+        marker = SimpleNamespace(kwargs=options)
+        return SimpleNamespace(nodeid=node_id, get_closest_marker=lambda name: marker)
+
+    items = [item("m.py::a", continuous=True), item("m.py::b"), item("m.py::c", continuous=True)]
+    assert selection.shards(items, 3) == [[items[0], items[2]], [items[1]], []]
+    assert selection.shards(items[::-1], 3) == [[items[2], items[0]], [items[1]], []]
 
 
 @pytest.mark.parametrize(("body", "codes"), [("pass", [0, 0]), ("pytest.skip()", [0, 1])])

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import compileall
 import os
 import re
 import shutil
+import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from py_compile import PycInvalidationMode
 
 import zstandard
 
 # The shell runs the second line; Python reads it as a string.
 _SHEBANG = b"""#!/bin/sh\n'''exec' "$(dirname "$(readlink -f "$0")")/python" "$0" "$@" #'''\n"""
 _INSTALLER_SHEBANG = re.compile(rb"#!/\S*/bin/python\S*\n|#!/bin/sh\n'''exec' .*\n' '''\n")
+_NEVER_IMPORTED = re.compile(r"/site-packages/(numpy|sympy|networkx|mpmath)/(.*/)?tests/")
+_BATCH = 200
 _UNUSED = (
     "conda-meta",
     "CACHEDIR.TAG",
@@ -55,18 +58,19 @@ def _forget_location(tree: Path) -> None:
 
 
 def _compile(tree: Path) -> None:
-    """Unchecked hashes keep the bytecode valid whatever times the files get when unpacked."""
-    for library in tree.glob("lib/python3.*"):
-        if not library.is_symlink():
-            # Packages ship files for other Pythons, which do not compile and are never imported.
-            compileall.compile_dir(
-                library,
-                quiet=2,
-                workers=0,
-                rx=re.compile(r"/site-packages/(numpy|sympy|networkx|mpmath)/(.*/)?tests/"),
-                stripdir=str(tree),
-                invalidation_mode=PycInvalidationMode.UNCHECKED_HASH,
-            )
+    libraries = [path for path in tree.glob("lib/python3.*") if not path.is_symlink()]
+    sources = sorted(str(path) for library in libraries for path in library.rglob("*.py"))
+    sources = [source for source in sources if not _NEVER_IMPORTED.search(source)]
+    # Unchecked hashes keep the bytecode valid whatever times the files get when unpacked.
+    # Errors are ignored: packages ship a few files that are meant for other Pythons.
+    command = [sys.executable, "-IBSm", "compileall", "-qq", "--invalidation-mode=unchecked-hash"]
+    # Bytecode varies with what its process compiled before, so the batches are fixed.
+    batches = [
+        [*command, "-s", str(tree), *sources[start : start + _BATCH]]
+        for start in range(0, len(sources), _BATCH)
+    ]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(partial(subprocess.call, stderr=subprocess.DEVNULL), batches))
 
 
 def _archive(tree: Path, archive: Path) -> None:
