@@ -14,7 +14,7 @@ def distributed_suite(
         name,
         srcs,
         hardware = ["cpu"],
-        world_size = 2,
+        world_size = 4,
         launcher = "fork",
         deps = [],
         data = [],

@@ -2,10 +2,13 @@
 
 import importlib.metadata
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 from textwrap import dedent
 
@@ -200,7 +203,7 @@ def test_accelerator_target_gets_its_settings_and_mask(workspace):
             assert os.environ["RANKWISE_MAX_WORLD_SIZE"] == "2"
             assert os.environ["CUDA_VISIBLE_DEVICES"] == "3,1"
     """
-    targets = workspace.package("masked", source, 'hardware = ["cuda"]')
+    targets = workspace.package("masked", source, 'hardware = ["cuda"], world_size = 2')
     command = ["test", targets, "--config=cuda", "--repo_env=RANKWISE_TORCH=cpu"]
     workspace.bazel(*command, RANKWISE_TEST_INVENTORY="cuda=4", CUDA_VISIBLE_DEVICES="3,1")
     log = workspace.bazel(
@@ -230,6 +233,29 @@ def test_caching_follows_a_vendors_environment(workspace, tmp_path):
     assert "(cached) PASSED" in workspace.bazel(*command)
     (environment / "src/torch/__init__.py").write_text("GOOD = 0")
     workspace.bazel(*command, code=3)
+
+
+def test_caching_follows_a_vendors_wheel(workspace, tmp_path):
+    wheel = tmp_path / "torch-9.0-cp312-cp312-linux_x86_64.whl"
+
+    def build(code):
+        files = {
+            "torch/__init__.py": code,
+            "torch-9.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: torch\nVersion: 9.0\n",
+            "torch-9.0.dist-info/WHEEL": "Wheel-Version: 1.0\nTag: cp312-cp312-linux_x86_64\n",
+            "torch-9.0.dist-info/RECORD": "",
+        }
+        with zipfile.ZipFile(wheel, "w") as archive:
+            for name, text in files.items():
+                # A ZipInfo has a fixed date, so later runs find these runtimes in the cache.
+                archive.writestr(zipfile.ZipInfo(name), text)
+
+    targets = workspace.package("wheel", "import torch\ndef test_build(): assert torch.GOOD")
+    command = ["test", targets, f"--repo_env=RANKWISE_TORCH={wheel}"]
+    build("GOOD = 1")
+    workspace.bazel(*command)
+    build("GOOD = 0")
+    assert "0 = torch.GOOD" in workspace.bazel(*command, code=3)
 
 
 def test_bad_override_names_the_cure(workspace):
