@@ -1,0 +1,1 @@
+"""Frozen records of what happened on a rank, and their wire form."""

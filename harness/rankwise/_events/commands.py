@@ -1,0 +1,101 @@
+"""What the supervisor tells a rank."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankwise._events.wire import Record
+
+
+@dataclass(frozen=True)
+class Call(Record):
+    """A function named as "module:function", and keyword arguments that JSON can hold."""
+
+    entry: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self, *first: object) -> Any:
+        module, _, name = self.entry.partition(":")
+        return getattr(importlib.import_module(module), name)(*first, **self.arguments)
+
+
+@dataclass(frozen=True)
+class Context(Record):
+    """What a child inherits from its parent. In a difference, None removes a variable."""
+
+    environment: Mapping[str, str | None]
+    directory: str
+    path: tuple[str, ...] | None
+    argv: tuple[str, ...] | None
+
+    @classmethod
+    def capture(cls) -> "Context":
+        path = tuple(os.fspath(entry) for entry in sys.path)
+        return cls(dict(os.environ), os.getcwd(), path, tuple(map(str, sys.argv)))
+
+    def since(self, earlier: "Context") -> "Context":
+        """Only the differences, so that what imports did in the child is not undone."""
+        changed = dict(self.environment.items() - earlier.environment.items())
+        removed = dict.fromkeys(earlier.environment.keys() - self.environment.keys())
+        return Context(
+            changed | removed,
+            self.directory,
+            None if self.path == earlier.path else self.path,
+            None if self.argv == earlier.argv else self.argv,
+        )
+
+    def enter(self) -> None:
+        for name, value in self.environment.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        os.chdir(self.directory)
+        if self.path is not None:
+            sys.path[:] = self.path
+        if self.argv is not None:
+            sys.argv[:] = self.argv
+
+
+@dataclass(frozen=True)
+class Seat(Record):
+    """A process's place in a world. It comes once, before the first test."""
+
+    rank: int
+    size: int
+    device: str
+    threads: int | None
+    folder: str  # shared by the ranks for as long as they live
+    continuous: bool
+    settings: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Run(Record):
+    job: Call
+    context: Context
+    seed: int
+
+
+@dataclass(frozen=True)
+class Probe(Record):
+    """Asks for a Snapshot."""
+
+    round: int
+
+
+@dataclass(frozen=True)
+class Typed(Record):
+    """A line for the debugger; empty at the end of input."""
+
+    line: str
+
+
+@dataclass(frozen=True)
+class Quit(Record):
+    """Exit. Unless `orderly`, peers cannot be relied on, so nothing collective may be tried."""
+
+    orderly: bool

@@ -1,0 +1,126 @@
+"""What ranks report about a test, and what the supervisor observes of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rankwise._events.waits import Snapshot, Tally
+from rankwise._events.wire import Record
+
+Phase = Literal["start-up", "init", "test", "teardown", "idle", "exit"]
+
+
+@dataclass(frozen=True)
+class Event(Record):
+    rank: int
+    at: float  # on the machine's monotonic clock
+
+
+@dataclass(frozen=True)
+class Started(Event):
+    """The rank has its imports and begins the test."""
+
+
+@dataclass(frozen=True)
+class Problem(Event):
+    """An exception that nothing caught. Any number may come, at any time before the exit."""
+
+    phase: Phase
+    kind: str
+    message: str
+    traceback: str = ""
+    within: str = ""  # a thread or a subtest
+    truncated: bool = False
+    misuse: bool = False  # the test could not run as written, so no failure of it is "expected"
+
+
+@dataclass(frozen=True)
+class Skipped(Event):
+    reason: str
+
+
+@dataclass(frozen=True)
+class Leaving(Event):
+    """The test raised SystemExit, and the process is about to obey."""
+
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Change(Record):
+    """A piece of process-wide state that a test did not put back."""
+
+    what: str
+    restored: bool
+
+
+@dataclass(frozen=True)
+class Finished(Event):
+    """The rank is through with the test. `ran` says that the body was really called."""
+
+    ran: bool
+    reusable: bool = True
+    holds: bool = False  # the rank must stay until every peer has finished
+    changes: tuple[Change, ...] = ()
+    tallies: tuple[Tally, ...] = ()
+    imported: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Note(Event):
+    """A message from a front end's half in the rank to its half in the parent."""
+
+    topic: str
+    body: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt(Event):
+    """The debugger has `text` to show and, if it `asks`, waits for a line."""
+
+    text: str
+    asks: bool
+
+
+@dataclass(frozen=True)
+class Exited(Event):
+    """`code` is minus the signal for a signalled process, and None if nobody saw the end."""
+
+    code: int | None
+    phase: Phase
+    ours: bool = False  # the supervisor was already ending the ranks
+    operation: str = ""  # the last communication that the rank began
+    stack: str = ""
+    last_words: str = ""
+
+
+@dataclass(frozen=True)
+class Stalled(Record):
+    """Every rank at a moment when some waited for what could not come.
+
+    If `final`, the ranks were ended for it. Otherwise finished ranks were let go, in case the test
+    expects their peers to see them leave.
+    """
+
+    snapshots: tuple[Snapshot, ...]
+    final: bool
+
+
+@dataclass(frozen=True)
+class Sighting(Record):
+    """A live process when time ran out. A template has no rank."""
+
+    rank: int | None
+    phase: Phase
+    operation: str
+    stack: str
+
+
+@dataclass(frozen=True)
+class Overdue(Record):
+    """Time ran out: the test's own limit or, if `terminated`, that of whoever sent SIGTERM."""
+
+    seconds: float
+    terminated: bool
+    sightings: tuple[Sighting, ...]
+    snapshots: tuple[Snapshot, ...] = ()

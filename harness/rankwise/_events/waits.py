@@ -1,0 +1,79 @@
+"""What a rank has sent, received and is waiting for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rankwise._events.wire import Record
+
+Kind = Literal["collective", "send", "recv", "join"]
+
+
+@dataclass(frozen=True)
+class Group(Record):
+    name: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operation(Record):
+    """One communication. All ranks in it are global ranks.
+
+    A collective is the `number`th of its group. A send or recv is the `number`th with its `peer`
+    and `tag`; a recv without a peer takes any source. A join is the creation of the group.
+    """
+
+    kind: Kind
+    name: str
+    group: Group
+    number: int = 0
+    peer: int | None = None  # for a collective, its root
+    tag: int = 0
+    shapes: str = ""
+    volume: int = 0  # bytes, where every rank must pass the same amount
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Tally(Record):
+    """How much a rank has issued in one group. Messages are counted as (peer, tag, count)."""
+
+    group: Group
+    collectives: int
+    sends: tuple[tuple[int, int, int], ...] = ()
+    recvs: tuple[tuple[int | None, int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Wait(Record):
+    """A blocked thread. It may move again when any one of `operations` completes."""
+
+    operations: tuple[Operation, ...]
+    where: str = ""
+    progress: int = 0  # differs between two snapshots if the thread ran in between
+    handling: str = ""  # the exception that was on its way out when the thread blocked
+
+
+@dataclass(frozen=True)
+class Snapshot(Record):
+    """A rank at one instant. If it is not `busy` and has no waits, it has nothing left to do."""
+
+    rank: int
+    busy: bool
+    waits: tuple[Wait, ...] = ()
+    tallies: tuple[Tally, ...] = ()
+    pending: tuple[Operation, ...] = ()  # issued and incomplete, waited for or not
+    serves_rpc: bool = False
+    round: int = 0
+    effort: float | None = None  # CPU seconds so far; None where devices do the work
+
+
+def describe(operation: Operation) -> str:
+    """The operation in a few words, such as "broadcast #3 (root 0)"."""
+    peer = operation.peer
+    if operation.kind == "collective":
+        return f"{operation.name} #{operation.number}" + ("" if peer is None else f" (root {peer})")
+    if operation.kind == "join":
+        return operation.name
+    partner = "any rank" if peer is None else f"rank {peer}"
+    words = f"{operation.name} {'to' if operation.kind == 'send' else 'from'} {partner}"
+    return words + (f" (tag {operation.tag})" if operation.tag else "")
