@@ -1,0 +1,102 @@
+"""Where a started interpreter begins: it imports, then serves as a template or as a rank."""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from rankwise._events import wire
+from rankwise._events.commands import Call, Context
+from rankwise._launch import canary, imports, tree
+from rankwise._launch.nursery import Nursery, Request
+
+loading = False  # whether this process is importing tests, and so must not run any
+
+
+@dataclass(frozen=True)
+class Load(wire.Record):
+    """The first record that a new interpreter or template gets."""
+
+    context: Context
+    steps: tuple[Call, ...]
+    serve: Call  # takes over as a rank: (channel, stem of its files, import error, forked)
+    runner: int
+    stem: str
+
+
+@dataclass(frozen=True)
+class Loaded(wire.Record):
+    variables: tuple[str, ...]  # those that the imports read
+    hazard: str | None
+
+
+def _load(load: Load) -> BaseException | None:
+    global loading
+    loading = True
+    tree.allow_tracing_by(load.runner)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    load.context.enter()
+    gc.disable()  # importing torch makes a million objects, and none is garbage
+    try:
+        with imports.watched():
+            for step in load.steps:
+                step()
+    except BaseException as error:
+        return error
+    finally:
+        loading = False
+        gc.freeze()  # or each rank's collector would touch, and so copy, every inherited page
+        gc.enable()
+    return None
+
+
+def _describe(error: BaseException | None) -> Loaded:
+    if error is not None:
+        traceback.print_exception(error)
+    hazard = canary.hazard() if error is None else f"an import raised {type(error).__name__}"
+    return Loaded(tuple(imports.variables_read), hazard)
+
+
+def _preload(request: Request) -> Any:
+    with imports.watched():
+        for name in request["modules"]:
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+    gc.freeze()
+    return wire.encode(_describe(None))
+
+
+def _template(fds: Sequence[int]) -> NoReturn:
+    control, channel_fd = fds
+    with contextlib.closing(wire.attach(channel_fd)) as channel:
+        load: Load | None = channel.receive()
+        if load is None:
+            os._exit(0)
+        channel.send(_describe(_load(load)))
+    birth = Nursery(control).serve(_preload)
+    if birth is None:
+        imports.finalize()
+        os._exit(0)
+    request, fds = birth
+    imports.disown()
+    if request["role"] == "template":
+        _template(fds)
+    tree.allow_tracing_by(load.runner)
+    load.serve(wire.attach(fds[0]), request["stem"], None, True)
+    raise AssertionError("a forked rank must exit by itself")
+
+
+def template() -> NoReturn:
+    _template([int(fd) for fd in sys.argv[1:]])
+
+
+def fresh_rank() -> None:
+    channel = wire.attach(int(sys.argv[1]))
+    if load := channel.receive():
+        load.serve(channel, load.stem, _load(load), False)

@@ -1,0 +1,168 @@
+"""The runner's handles on nurseries and on the children that they start."""
+
+import contextlib
+import itertools
+import json
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rankwise._events.commands import Context
+
+_PACKAGE_ROOT = str(Path(__file__).parents[2])
+
+
+def python(module: str, call: str, *flags: str) -> list[str]:
+    """A command that runs `module.call`, wherever this copy of rankwise was imported from."""
+    code = (
+        f"import sys; sys.path.insert(0, {_PACKAGE_ROOT!r}); import rankwise; del sys.path[0]; "
+        f"import {module}; {module}.{call}"
+    )
+    return [sys.executable, *flags, "-c", code]
+
+
+def datagram_pair() -> tuple[socket.socket, int]:
+    near, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    near.setblocking(True)
+    return near, far.detach()
+
+
+class Lifeline:
+    """News of one request to a nursery. For a spawn, this is the handle on the child."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self.news: dict[str, Any] = {}
+        self.ended = False
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    @property
+    def pid(self) -> int | None:
+        return self.news.get("pid")
+
+    @property
+    def code(self) -> int | None:
+        return self.news.get("code")
+
+    def poll(self) -> bool:
+        """Take in any news, and say whether there will be no more."""
+        while not self.ended:
+            try:
+                data = self._connection.recv(1 << 18, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            except ConnectionResetError:
+                continue  # the nursery left a signal unread; what it sent is still queued
+            self.news.update(json.loads(data or b"{}"))
+            self.ended = not data or "code" in self.news
+        return self.ended
+
+    def wait(self, deadline: float) -> bool:
+        while not self.poll() and (left := deadline - time.monotonic()) > 0:
+            poll = select.poll()
+            poll.register(self, select.POLLIN)
+            poll.poll(left * 1000)
+        return self.ended
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(b"%d" % number, socket.MSG_NOSIGNAL)
+
+    def close(self) -> None:
+        """Let go; a child that still runs is killed."""
+        self.ended = True
+        self._connection.close()
+
+
+class Remote:
+    """A nursery in another process."""
+
+    def __init__(self, control: socket.socket) -> None:
+        self._control = control
+
+    def ask(self, do: str, fds: Sequence[int] = (), **request: object) -> Lifeline:
+        """Send a request and give `fds` away. If the nursery is dead, the lifeline just ends."""
+        near, far = datagram_pair()
+        try:
+            with contextlib.suppress(BrokenPipeError, ConnectionError):
+                message = json.dumps({"do": do, **request}).encode()
+                socket.send_fds(self._control, [message], [far, *fds])
+        finally:
+            for fd in (far, *fds):
+                os.close(fd)
+        return Lifeline(near)
+
+    def sweep(self) -> None:
+        """End whatever the nursery's dead children left running."""
+        with contextlib.closing(self.ask("sweep")) as lifeline:
+            lifeline.wait(time.monotonic() + 15)
+
+    def hang_up(self) -> None:
+        """Tell the nursery to end. Unlike a close, this works if a fork of ours holds a copy."""
+        with contextlib.suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.hang_up()
+        self._control.close()
+
+
+class Keeper(Remote):
+    """Starts programs, and owns the scratch folder."""
+
+    def __init__(self) -> None:
+        control, far = datagram_pair()
+        super().__init__(control)
+        self.scratch = tempfile.mkdtemp(prefix="rankwise-")
+        self._serial = itertools.count()
+        call = f"main({far}, {os.getpid()}, {self.scratch!r})"
+        self._process = subprocess.Popen(
+            python("rankwise._launch.keeper", call, "-I", "-S", *["-B"] * sys.dont_write_bytecode),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[far],
+            start_new_session=True,
+        )
+        os.close(far)
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def path(self, kind: str) -> str:
+        """An unused name in the scratch folder."""
+        return f"{self.scratch}/{kind}{next(self._serial)}"
+
+    def execute(
+        self,
+        argv: Sequence[str],
+        context: Context,
+        log: str,
+        fds: Sequence[int] = (),
+        defaults: Mapping[str, str] | None = None,
+    ) -> Lifeline:
+        """Run `argv`, with the numbers that `fds` have in the child as its last arguments."""
+        command = self.path("command")  # an environment can be too large for a datagram
+        environment = {**(defaults or {}), **context.environment}
+        with open(command, "w") as file:
+            json.dump(
+                {"argv": argv, "directory": context.directory, "environment": environment}, file
+            )
+        return self.ask("spawn", fds, command=command, log=log)
+
+    def close(self) -> None:
+        super().close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(20)
+        shutil.rmtree(self.scratch, ignore_errors=True)

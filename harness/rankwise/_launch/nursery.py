@@ -1,0 +1,157 @@
+"""The loop of a process that starts children on request and reports how they end.
+
+A request is a JSON datagram with descriptors. The first is the request's lifeline: the nursery
+answers on it, takes signal numbers from it, and kills the child when it closes. Signals go through
+the nursery because only a parent can be sure that a pid has not been reused.
+
+The keeper imports this, so it uses the standard library alone.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rankwise._launch import tree
+
+Request = dict[str, Any]
+Birth = tuple[Request, list[int]]
+
+
+class Nursery:
+    def __init__(self, control: int, parent: int | None = None) -> None:
+        self._control = socket.socket(fileno=control)
+        self._control.setblocking(True)
+        self._control.set_inheritable(False)
+        self._parent = parent
+        self._lifelines: dict[int, socket.socket] = {}
+        self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._stopping = False
+        tree.adopt_orphans()
+
+    def serve(self, answer: Callable[[Request], object] = lambda _: None) -> Birth | None:
+        """Like fork, this returns in each new child, with its request and descriptors.
+
+        In the nursery it returns None, once the runner is gone and no descendant is left.
+        Requests other than "spawn" and "sweep" go to `answer`.
+        """
+        self._handlers = {
+            signal.SIGCHLD: signal.signal(signal.SIGCHLD, lambda *_: None),
+            signal.SIGTERM: signal.signal(signal.SIGTERM, self._stop),
+        }
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        while not self._stopping:
+            ready = self._wait()
+            self._reap()
+            for pid, lifeline in list(self._lifelines.items()):
+                if lifeline.fileno() in ready:
+                    self._relay(pid, lifeline)
+            if self._parent in ready:
+                break
+            if self._control.fileno() in ready and (birth := self._accept(answer)):
+                return birth
+        tree.end_descendants(self._reap)
+        return None
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def _wait(self) -> set[int]:
+        poll = select.poll()
+        for source in (self._control, self._wake, self._parent, *self._lifelines.values()):
+            if source is not None:
+                poll.register(source, select.POLLIN)
+        ready = {fd for fd, _ in poll.poll()}
+        if self._wake in ready:
+            os.read(self._wake, 4096)
+        return ready
+
+    def _accept(self, answer: Callable[[Request], object]) -> Birth | None:
+        data, fds, _, _ = socket.recv_fds(self._control, 1 << 16, 16)
+        if not data:
+            self._stop()
+            return None
+        request = json.loads(data)
+        lifeline = socket.socket(fileno=fds.pop(0))
+        lifeline.setblocking(True)
+        lifeline.set_inheritable(False)
+        if request["do"] == "spawn":
+            return self._spawn(request, lifeline, fds)
+        with lifeline:
+            if request["do"] == "sweep":
+                tree.end_descendants(self._reap, spared=self._lifelines)
+            else:
+                _tell(lifeline, answer=answer(request))
+        return None
+
+    def _spawn(self, request: Request, lifeline: socket.socket, fds: list[int]) -> Birth | None:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        tree.flush_c_streams()
+        # Held back so that a signal for the newborn never meets the nursery's handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
+        try:
+            pid = os.fork()
+            if pid == 0:
+                lifeline.close()
+                self._leave(request["log"])
+                return request, fds
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for fd in fds:
+            os.close(fd)
+        self._lifelines[pid] = lifeline
+        _tell(lifeline, pid=pid)
+        return None
+
+    def _leave(self, log: str) -> None:
+        """In a new child, drop all that belongs to the nursery."""
+        tree.die_with_parent()
+        tree.adopt_orphans()
+        os.setpgid(0, 0)
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for connection in (self._control, *self._lifelines.values()):
+            connection.close()
+        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        for fd in (output, self._wake, self._waker, self._parent):
+            if fd is not None:
+                os.close(fd)
+
+    def _relay(self, pid: int, lifeline: socket.socket) -> None:
+        try:
+            data = lifeline.recv(16)
+        except ConnectionResetError:
+            data = b""
+        os.kill(pid, int(data) if data else signal.SIGKILL)
+        if not data:
+            self._lifelines.pop(pid).close()
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                tree.remove_shared_memory(pid)
+                if lifeline := self._lifelines.pop(pid, None):
+                    family = tree.children(os.getpid(), every_thread=False)
+                    with lifeline:
+                        _tell(
+                            lifeline,
+                            code=os.waitstatus_to_exitcode(status),
+                            at=time.monotonic(),
+                            strays=any(child not in self._lifelines for child in family),
+                        )
+
+
+def _tell(lifeline: socket.socket, **news: object) -> None:
+    with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        lifeline.send(json.dumps(news).encode(), socket.MSG_NOSIGNAL)

@@ -1,0 +1,108 @@
+"""Linux process trees. The keeper imports this, so it uses the standard library alone."""
+
+import contextlib
+import ctypes
+import glob
+import os
+import signal
+import time
+from collections.abc import Callable, Collection
+
+GRACE = 1.0  # seconds between TERM and KILL
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PTRACER = 0x59616D61
+_SYS_PIDFD_OPEN = 434
+_libc = ctypes.CDLL(None)
+_HAS_CHILDREN_FILE = os.path.exists("/proc/thread-self/children")
+
+
+def _prctl(option: int, value: int) -> None:
+    _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def adopt_orphans() -> None:
+    """Have the kernel hand this process, not init, any descendant whose parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def allow_tracing_by(pid: int) -> None:
+    """Under Yama only ancestors may read a process's stack, unless it names someone else."""
+    _prctl(_PR_SET_PTRACER, pid)
+
+
+def watch(pid: int) -> int | None:
+    """A descriptor that turns readable when `pid` exits; None on kernels before 5.3."""
+    # os.pidfd_open is missing from interpreters built against old kernel headers.
+    fd: int = _libc.syscall(_SYS_PIDFD_OPEN, pid, 0)
+    return fd if fd >= 0 else None
+
+
+def flush_c_streams() -> None:
+    _libc.fflush(None)
+
+
+def _status(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat after the command's name: state, parent and so on."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].split() or [b"X", b"0"]
+    except OSError:
+        return [b"X", b"0"]
+
+
+def alive(pid: int) -> bool:
+    return _status(pid)[0] not in b"ZX"
+
+
+def children(pid: int, every_thread: bool = True) -> list[int]:
+    """Children of `pid`. Adopted orphans always hang from its main thread."""
+    if not _HAS_CHILDREN_FILE:
+        return [int(p) for p in os.listdir("/proc") if p.isdigit() and int(_status(p)[1]) == pid]
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task") if every_thread else [str(pid)]:
+            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
+                found += map(int, file.read().split())
+    return found
+
+
+def _descendants(spared: Collection[int]) -> list[int]:
+    found = [pid for pid in children(os.getpid()) if pid not in spared]
+    for pid in found:
+        found += children(pid)
+    return found
+
+
+def end_descendants(reap: Callable[[], None], spared: Collection[int] = ()) -> None:
+    """TERM, then KILL, everything below this process except the children in `spared`.
+
+    The caller adopts orphans, so whatever is forked meanwhile turns up in a later round.
+    """
+    warned: set[int] = set()
+    start = time.monotonic()
+    # A process in uninterruptible sleep, as in a hung driver, outlasts even KILL: give up then.
+    while (pids := _descendants(spared)) and time.monotonic() < start + 10 * GRACE:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                if time.monotonic() > start + GRACE:
+                    os.kill(pid, signal.SIGKILL)
+                elif pid not in warned:
+                    warned.add(pid)
+                    os.kill(pid, signal.SIGTERM)
+        time.sleep(0.002)  # grandchildren send no SIGCHLD to wait on
+        reap()
+    for pid in warned:
+        remove_shared_memory(pid)
+
+
+def remove_shared_memory(pid: int) -> None:
+    """Unlink the tensors that a dead process shared by name; their manager dies with it."""
+    for path in glob.glob(f"/dev/shm/torch_{pid}_*"):
+        with contextlib.suppress(OSError):
+            os.unlink(path)
