@@ -1,0 +1,1 @@
+"""Runs inside a rank: the test, collective tracing and the state guard."""

@@ -1,0 +1,206 @@
+"""The life of a rank: take a seat, run jobs until told to quit, exit."""
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import queue
+import random
+import signal
+import sys
+import threading
+from typing import Any
+
+import torch
+
+from rankwise import _settings
+from rankwise._events import ledger
+from rankwise._events.board import Board
+from rankwise._events.commands import Probe, Quit, Run, Seat, Typed
+from rankwise._events.reports import Finished, Started
+from rankwise._events.waits import Snapshot
+from rankwise._events.wire import Channel
+from rankwise._launch import tree
+from rankwise._launch.process import STACK_SIGNAL
+from rankwise._rank import member as members
+from rankwise._rank import snapshot, tracing
+from rankwise._rank.member import Member
+
+_THREAD_PATIENCE = 2.0  # seconds that a leaked thread gets to finish, or to fail
+
+
+def prepare() -> None:
+    """The work that a template does once for all its ranks."""
+    tracing.install()
+    with contextlib.suppress(ImportError):
+        import numpy.random  # noqa: F401
+
+
+def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bool) -> None:
+    """Be a rank. `failure` is what importing the test raised, if anything."""
+    stacks = os.open(f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    faulthandler.enable(stacks)
+    faulthandler.register(STACK_SIGNAL, stacks)
+    ledger.board = board = Board(f"{stem}.board")
+    seat = channel.receive()
+    if not isinstance(seat, Seat):
+        os._exit(0)
+    member = members.current = Member(seat, channel, board)
+    commands: queue.SimpleQueue[Run | Quit] = queue.SimpleQueue()
+    # Not a threading.Thread, so that a test which counts its threads does not see it.
+    _thread.start_new_thread(_listen, (member, channel, commands))
+    _take_over(member)
+    code: Any = 0
+    try:
+        while isinstance(command := commands.get(), Run):
+            _run(member, command, failure)
+        _quit(member, command.orderly)
+    except SystemExit as leaving:
+        code = leaving.code
+    except BaseException as error:
+        member.report(error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        code = 1
+    if not forked:
+        sys.exit(code)
+    _exit_quickly(member, code)
+
+
+def _listen(member: Member, channel: Channel, commands: queue.SimpleQueue[Run | Quit]) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    with contextlib.suppress(OSError):  # a test may close every descriptor
+        while (command := channel.receive()) is not None:
+            if isinstance(command, Probe):
+                channel.send(_snapshot(member, command.round))
+            elif isinstance(command, Typed):
+                member.typed.put(command.line)
+            else:
+                commands.put(command)
+    os._exit(1)
+
+
+def _snapshot(member: Member, round: int) -> Snapshot:
+    rank, device = member.seat.rank, member.seat.device
+    try:
+        return snapshot.take(rank, round, member.phase == "idle", snapshot.on_cpu(device))
+    except Exception:  # the other threads changed what was being read: no accusation this time
+        return Snapshot(rank, busy=True, round=round)
+
+
+def _take_over(member: Member) -> None:
+    seat = member.seat
+    _settings.use(_settings.Settings(**seat.settings))
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(seat.rank)
+    if seat.threads not in (None, torch.get_num_threads()):
+        torch.set_num_threads(seat.threads or 1)
+
+    def thread_failed(failure: Any) -> None:
+        error, name = failure.exc_value, getattr(failure.thread, "name", "?")
+        if not isinstance(error, SystemExit) or error.code:
+            member.report(error, f"thread {name!r}")
+
+    def unraisable(failure: Any) -> None:
+        # Python prints these and exits with 0 all the same.
+        origin = str(failure.err_msg)
+        if "atexit" in origin or "thread started by" in origin:
+            member.report(
+                failure.exc_value, "an atexit handler" * ("atexit" in origin) or "a thread"
+            )
+        else:
+            sys.__unraisablehook__(failure)
+
+    def stop(*_: object, **__: object) -> None:
+        from rankwise._rank import debugger
+
+        if os.environ.get("PYTHONBREAKPOINT") != "0":
+            debugger.stop_in(sys._getframe(1), seat.rank, member)
+
+    threading.excepthook, sys.unraisablehook, sys.breakpointhook = thread_failed, unraisable, stop
+
+
+def _seed(seed: int, device: str) -> None:
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+    if device == "cpu" and not torch.cuda._is_compiled() and not torch.xpu._is_compiled():
+        torch.default_generator.manual_seed(seed % 2**64)  # a tenth of the time
+    else:
+        torch.manual_seed(seed % 2**64)
+
+
+def _run(member: Member, run: Run, failure: BaseException | None) -> None:
+    known = len(sys.modules)
+    member.ran = False
+    if member.phase == "start-up":
+        member.tell(Started)
+    with member.reporting():
+        if failure is not None:
+            raise failure
+        member.enter("init")
+        run.context.enter()
+        _seed(run.seed, member.seat.device)
+        run.job(member)
+    if os.getpid() != member.pid:
+        raise SystemExit(0)  # a fork of the test's has come back out of it
+    member.enter("teardown")
+    changes = member.guard.check() if member.guard else ()
+    imported = list(sys.modules)[known:] if len(sys.modules) > known else []
+    tracing.accounts()
+    _flush()
+    member.enter("idle")
+    member.tell(
+        Finished,
+        member.ran,
+        member.reusable and member.ran,
+        member.holds,
+        changes,
+        ledger.tallies(retired=not member.seat.continuous),
+        tuple(filter(_worth_preloading, imported)),
+    )
+
+
+def _worth_preloading(module: str) -> bool:
+    return module.startswith(("torch.", "sympy")) and ".testing._internal" not in module
+
+
+def _quit(member: Member, orderly: bool) -> None:
+    member.enter("teardown")
+    while orderly and member.closers:
+        with member.reporting():
+            member.closers.pop()()
+    member.enter("exit")
+    if member.seat.continuous:
+        _outwait_threads()
+
+
+def _outwait_threads() -> None:
+    """A thread that a continuous test left was reported as a leak; it must not hang the exit."""
+    waiter = threading.Timer(_THREAD_PATIENCE, lambda: (_flush(), os._exit(0)))
+    waiter.daemon = True
+    if any(not t.daemon for t in threading.enumerate() if t is not threading.main_thread()):
+        waiter.start()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]
+    tree.flush_c_streams()
+
+
+def _exit_quickly(member: Member, code: Any) -> None:
+    """All of Python's exit but unloading the modules, which with torch takes half a second."""
+    try:
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+            code = 1
+        threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        gc.collect()
+        _flush()
+    except BaseException as error:
+        member.report(error)
+    finally:
+        os._exit((code or 0) & 0xFF)
