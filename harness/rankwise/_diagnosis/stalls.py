@@ -1,0 +1,95 @@
+"""Explains ranks that stopped moving: deadlocks and timeouts."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from rankwise._diagnosis import words
+from rankwise._diagnosis.deadlock import Need, Picture, waited_for
+from rankwise._diagnosis.verdict import Cause
+from rankwise._events.reports import Overdue
+from rankwise._events.waits import Operation, Snapshot, describe
+
+_HEADER = ("rank", "waits in", "group", "tensors", "for", "at")
+
+
+def _lacks(need: Need) -> str:
+    if need.rivals:
+        return f"differs on {words.ranks(need.rivals)}"
+    return ("any of " * need.any_one + words.ranks(need.ranks)) if need.ranks else ""
+
+
+def _table(picture: Picture, size: int, done: Mapping[int, str]) -> str:
+    rows = [_HEADER]
+    for rank in range(size):
+        snapshot = picture.snapshots.get(rank)
+        if snapshot is None or not snapshot.waits:
+            rows.append((str(rank), f"({done.get(rank, 'running')})", "", "", "", ""))
+        for wait in snapshot.waits if snapshot else ():
+            operation = wait.operations[0]
+            group = f"{operation.group.name} [{words.numbers(operation.group.ranks)}]"
+            lacks = _lacks(picture.need(rank, operation))
+            rows.append(
+                (str(rank), describe(operation), group, operation.shapes, lacks, wait.where)
+            )
+    return words.table(rows)
+
+
+def _odd_one_out(waits: Mapping[int, Operation]) -> int:
+    """The rank whose wait is rarest: where three agree and one does not, the one has the bug."""
+    kinds = {r: (op.name, op.group, op.number, op.peer, op.volume) for r, op in waits.items()}
+    counts = Counter(kinds.values())
+    return min(waits, key=lambda rank: (counts[kinds[rank]], rank))
+
+
+def deadlock(size: int, snapshots: Sequence[Snapshot], done: Mapping[int, str]) -> Cause | None:
+    """`done` says how each rank that is through with the test ended, such as "finished"."""
+    picture = Picture(snapshots)
+    stuck = picture.stuck(size) or {snapshot.rank for snapshot in snapshots if snapshot.waits}
+    if not stuck:
+        return None
+    waits = {rank: waited_for(picture.snapshots[rank])[0] for rank in sorted(stuck)}
+    needs = {rank: picture.need(rank, operation) for rank, operation in waits.items()}
+    awaited = {peer for need in needs.values() for peer in need.ranks | need.rivals}
+    raising = {r: w.handling for r in waits for w in picture.snapshots[r].waits if w.handling}
+    detail = _table(picture, size, done)
+    if gone := sorted((awaited & done.keys()) - stuck):
+        waiters = [rank for rank, need in needs.items() if gone[0] in need.ranks] or list(waits)
+        verb = "waits" if len(waiters) == 1 else "wait"
+        summary = (
+            f"deadlock: {words.subject(gone)} {done[gone[0]]}, but {words.ranks(waiters)} "
+            f"still {verb} for it in {describe(waits[waiters[0]])}"
+        )
+        return Cause(tuple(gone), summary, detail)
+    suspects = {rank: waits[rank] for rank in raising or awaited & stuck or stuck}
+    rank = _odd_one_out(suspects)
+    summary = f"deadlock: rank {rank} waits in {describe(waits[rank])}"
+    if rank in raising:
+        summary += f" on its way out with {words.first_line(raising[rank])}"
+    if others := sorted((needs[rank].rivals or needs[rank].ranks or stuck) & stuck - {rank}):
+        theirs = waits[others[0]]
+        if theirs.group != waits[rank].group:
+            summary += f" of group {waits[rank].group.name}"
+        summary += f", while rank {others[0]} waits in {describe(theirs)}"
+        if theirs.group != waits[rank].group:
+            summary += f" of group {theirs.group.name}"
+        elif theirs.name == waits[rank].name and theirs.volume != waits[rank].volume:
+            summary += " with tensors of another size"
+    return Cause((rank,), summary, detail)
+
+
+def overdue(size: int, event: Overdue, done: Mapping[int, str]) -> Cause:
+    picture = Picture(event.snapshots)
+    waiting = {s.rank for s in event.snapshots if s.waits and not s.busy}
+    active = [s for s in event.sightings if s.phase != "idle"] or list(event.sightings)
+    late = [s for s in active if s.rank not in waiting] or active
+    phase = late[0].phase if late else "exit"
+    culprits = tuple(s.rank for s in late if s.rank is not None and s.phase == phase)
+    who = words.subject(culprits) if culprits else "the template that imports the test"
+    why = "stopped by SIGTERM" if event.terminated else "timed out"
+    summary = f"{who} {why} after {event.seconds:.3g} s in phase {phase}"
+    parts = [_table(picture, size, done)] if waiting else []
+    for sighting in sorted(event.sightings, key=lambda s: s.rank not in culprits):
+        name = "template" if sighting.rank is None else f"rank {sighting.rank}"
+        last = f", last began {sighting.operation}" if sighting.operation else ""
+        parts.append(f"{name}, phase {sighting.phase}{last}:\n{sighting.stack.rstrip()}")
+    return Cause(culprits, summary, "\n\n".join(parts))

@@ -1,0 +1,34 @@
+"""A failure as text: the cause first, then the evidence, the fallout, and how to run it again."""
+
+import re
+import textwrap
+from collections.abc import Mapping
+
+from rankwise._diagnosis.verdict import Verdict
+
+_MOST_CAUSES = 12
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey, or what XML and UTF-8 cannot hold."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def failure(verdict: Verdict, rerun: str, logs: Mapping[int, str]) -> str:
+    """`logs` holds the path of each log that has more than is shown."""
+    blocks = []
+    for cause in verdict.causes[:_MOST_CAUSES]:
+        blocks += [cause.summary, textwrap.indent(cause.detail.rstrip(), "    ")]
+    if more := verdict.causes[_MOST_CAUSES:]:
+        blocks.append("\n".join(cause.summary for cause in more[:200]))
+    if verdict.fallout:
+        blocks.append("\n".join(["Fallout:", *(f"    {line}" for line in verdict.fallout)]))
+    ending = [f"Whole log of rank {rank}: {path}" for rank, path in sorted(logs.items())]
+    blocks.append("\n".join([*ending, f"Rerun: {rerun}"]))
+    return printable("\n\n".join(filter(None, blocks)))
+
+
+def leak(verdict: Verdict) -> str:
+    remedy = "restored" if verdict.reusable else "ranks replaced"
+    return printable(f"{'; '.join(verdict.leaks)}; {remedy}")
