@@ -1,0 +1,92 @@
+"""Ranks write straight to files, so that no amount of output passes through the supervisor."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+_HEAD, _TAIL = 8 << 10, 24 << 10  # bytes shown of one rank's output in one test
+_KEPT = 20  # folders of whole logs in the user's cache
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def last_words(path: str, start: int = 0, limit: int = 2000) -> str:
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(start, file.seek(0, os.SEEK_END) - limit))
+            return _text(file.read(limit)).rstrip()
+    except FileNotFoundError:
+        return ""
+
+
+class Log:
+    """One rank's output, taken a test at a time."""
+
+    def __init__(self, rank: int, path: str) -> None:
+        self.rank = rank
+        self.path = path
+        self.start = 0  # where the current test's output begins
+        self.clipped = False
+        self._shown = 0
+
+    def _size(self) -> int:
+        try:
+            return os.stat(self.path).st_size
+        except FileNotFoundError:
+            return 0
+
+    def unshown(self, whole_lines: bool = False) -> str:
+        """The output since the last call, labelled, and with its middle cut if it is long."""
+        length = self._size() - self._shown
+        if length <= 0:
+            return ""
+        with open(self.path, "rb") as file:
+            file.seek(self._shown)
+            if length <= _HEAD + _TAIL:
+                data = file.read(length)
+                data = data[: data.rfind(b"\n") + 1] if whole_lines else data
+                length = len(data)
+            else:
+                data = (
+                    file.read(_HEAD) + f"\n... {length - _HEAD - _TAIL:,} bytes cut ...\n".encode()
+                )
+                file.seek(self._shown + length - _TAIL)
+                data += file.read(_TAIL)
+                self.clipped = True
+        self._shown += length
+        return "".join(f"[rank {self.rank}] {_text(line)}\n" for line in data.splitlines())
+
+    def save(self, folder: Path) -> str:
+        """Append the current test's output to this rank's file in `folder`."""
+        target = folder / f"rank{self.rank}.log"
+        with target.open("ab") as copy, contextlib.suppress(FileNotFoundError):
+            if self._size() > self.start:
+                with open(self.path, "rb") as file:
+                    file.seek(self.start)
+                    shutil.copyfileobj(file, copy)
+        return str(target)
+
+    def next_test(self) -> None:
+        self.start, self.clipped = self._shown, False
+
+
+def folder_for(test: str, log_dir: str | None) -> Path:
+    """A new folder for one test's logs: in `log_dir`, or else among the last few in the cache."""
+    name = "".join(c if c.isascii() and (c.isalnum() or c in "-_.") else "_" for c in test)
+    name = name.strip("._")[-150:] or "test"
+    if log_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "rankwise", "logs")
+        cache.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # another run is pruning too
+            for old in sorted(cache.iterdir(), key=os.path.getmtime)[: 1 - _KEPT]:
+                shutil.rmtree(old, ignore_errors=True)
+        return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=cache))
+    try:
+        Path(log_dir, name).mkdir(parents=True)
+    except FileExistsError:
+        return Path(tempfile.mkdtemp(prefix=f"{name}-", dir=log_dir))
+    return Path(log_dir, name)

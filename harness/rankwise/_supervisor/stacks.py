@@ -1,0 +1,73 @@
+"""Stacks of live processes, taken from outside so that a held GIL is no obstacle."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from rankwise._launch.process import STACK_SIGNAL, Process
+from rankwise._supervisor.logs import last_words
+
+_PATIENCE = 8.0  # seconds; Bazel allows 15 between its SIGTERM and its SIGKILL
+_LIMIT = 12_000
+_HARNESS_FRAME = re.compile(r'/(rankwise/_\w+|_pytest|pluggy)/|"<string>"')
+
+
+def _py_spy() -> str | None:
+    beside = os.path.dirname(sys.executable)
+    return shutil.which("py-spy", path=os.pathsep.join([beside, os.environ.get("PATH", "")]))
+
+
+def _native(processes: Sequence[Process]) -> list[str]:
+    """py-spy's dumps, in which Python and native frames are merged; empty where it failed."""
+    program, deadline = _py_spy(), time.monotonic() + _PATIENCE
+    if program is None:
+        return [""] * len(processes)
+    dumps = []
+    with contextlib.ExitStack() as stack:
+        spies = []
+        for process in processes:
+            output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))
+            command = [program, "dump", "--native", "--pid", str(process.lifeline.pid)]
+            spy = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+            stack.enter_context(spy)
+            stack.callback(spy.kill)
+            spies.append((spy, output))
+        for spy, output in spies:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                spy.wait(max(0, deadline - time.monotonic()))
+            output.seek(0)
+            threads = output.read(_LIMIT).partition("\n\n")[2]  # after the command line
+            dumps.append(threads if spy.returncode == 0 else "")
+    return dumps
+
+
+def take(processes: Sequence[Process]) -> list[str]:
+    dumps = _native(processes)
+    # A process that has no stack file yet has no handler either: the signal would kill it.
+    asked = [
+        process
+        for process, dump in zip(processes, dumps, strict=True)
+        if not dump and os.path.exists(f"{process.stem}.stack")
+    ]
+    for process in asked:
+        process.lifeline.signal(STACK_SIGNAL)
+    if asked:
+        time.sleep(0.3)
+    missing = "(no native frames: py-spy is not installed, or may not trace here)\n"
+    return [
+        dump or missing + last_words(f"{process.stem}.stack", limit=_LIMIT)
+        for process, dump in zip(processes, dumps, strict=True)
+    ]
+
+
+def of_crash(dump: str) -> str:
+    """From what faulthandler wrote as a rank died, the test's frames in the thread at fault."""
+    thread = dump.partition("Current thread")[2].partition("\n\n")[0].splitlines()[1:]
+    frames = [line for line in thread if not _HARNESS_FRAME.search(line)]
+    return "\n".join(["Python stack (most recent call first):", *frames]) if frames else ""

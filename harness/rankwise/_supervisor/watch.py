@@ -1,0 +1,296 @@
+"""Follows a world's ranks through one test, or through their exit, and records what happens."""
+
+import itertools
+import math
+import signal
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from rankwise._diagnosis import deadlock, judge, words
+from rankwise._diagnosis.verdict import ExpectedExit
+from rankwise._events import board
+from rankwise._events.commands import Probe, Quit, Typed
+from rankwise._events.reports import (
+    Exited,
+    Finished,
+    Note,
+    Overdue,
+    Problem,
+    Prompt,
+    Sighting,
+    Stalled,
+    Started,
+)
+from rankwise._events.waits import Snapshot
+from rankwise._events.wire import Record
+from rankwise._launch import tree
+from rankwise._launch.process import Process
+from rankwise._report.text import printable
+from rankwise._supervisor import stacks
+from rankwise._supervisor.logs import Log, last_words
+from rankwise._supervisor.observer import Observer
+from rankwise._supervisor.signals import Vigil
+
+# All in seconds. A test that ends sooner than _PROBE_EVERY is never probed.
+_PROBE_EVERY = 0.35
+_CONFIRM = 1.0  # how long ranks must stand still before it is called a deadlock
+_LINGER = 1.0  # how long a finished rank stays for its peers, in a test that set up its own group
+_GRACE = 2.0  # after a failure, for other ranks to fail in their own ways
+_GRACE_UNEXPLAINED = 5.0  # the same, while only fallout has been seen
+_GRACE_PROBE_EVERY = 0.025
+_STREAM_EVERY = 0.05
+_MOST_EVENTS = 2000  # beyond which a failed test's further problems are dropped
+
+_rounds = itertools.count(1)  # shared, as an answer can outlast the test that asked for it
+
+
+@dataclass(frozen=True)
+class Limits:
+    timeout: float
+    startup: float
+    slow: float
+
+
+class Watch:
+    def __init__(
+        self,
+        name: str,
+        processes: Sequence[Process],
+        logs: Sequence[Log],
+        limits: Limits,
+        expected: ExpectedExit | None,
+        observer: Observer,
+        vigil: Vigil,
+    ) -> None:
+        self.events: list[Record] = []
+        self.finished: dict[int, Finished] = {}
+        self.abandoned = False  # somebody quit the debugger
+        self._name, self._limits, self._expected = name, limits, expected
+        self._processes, self._logs = processes, logs
+        self._observer, self._vigil = observer, vigil
+        self._size = len(processes)
+        self._alive = {r for r, process in enumerate(processes) if not process.lifeline.ended}
+        self._starting: set[int] = set()
+        self._released: set[int] = set()
+        self._ending = False
+        self._over = False  # a deadlock or a timeout was recorded
+        self._failed_at: float | None = None
+        self._explained = False
+        self._rounds: list[tuple[float, dict[int, Snapshot]]] = []
+        self._round = 0
+        self._unanswered: set[int] = set()
+        self._may_release = False
+        self._restart_clock()
+
+    @property
+    def failed(self) -> bool:
+        return self._over or self._failed_at is not None
+
+    def _restart_clock(self) -> None:
+        self._began = self._probed_at = time.monotonic()
+        self._slow_at = self._began + min(self._limits.slow, self._limits.timeout / 2)
+
+    def follow_test(self, starting: bool, continuous: bool) -> None:
+        """Until every rank is through with the test, or there is no point in waiting."""
+        self._starting = set(self._alive) if starting else set()
+        self._may_release = not continuous
+        self._follow(lambda: self._alive <= self.finished.keys())
+
+    def follow_exit(self, orderly: bool) -> None:
+        self._release(self._alive, orderly)
+        self._may_release = False
+        self._follow(lambda: not self._alive)
+
+    def end(self) -> None:
+        """TERM, then KILL, the ranks that are left."""
+        self._collect(None)
+        self._ending = True
+        for number, patience in ((signal.SIGTERM, tree.GRACE), (signal.SIGKILL, 10 * tree.GRACE)):
+            for rank in self._alive:
+                self._processes[rank].lifeline.signal(number)
+            deadline = time.monotonic() + patience
+            while self._alive and time.monotonic() < deadline:
+                self._listen(deadline)
+
+    def _follow(self, done: Callable[[], bool]) -> None:
+        while not (done() or self._over):
+            now = time.monotonic()
+            deadline = self._deadline()
+            if self._vigil.terminated or now >= deadline:
+                if self._vigil.terminated or self._failed_at is None:
+                    self._time_out(now)
+                return
+            if now >= self._slow_at:
+                self._announce_slow(now)
+            interval = _PROBE_EVERY if self._failed_at is None else _GRACE_PROBE_EVERY
+            if now >= self._probed_at + interval:
+                if self._assess():
+                    return
+                self._probe(now)
+            wake = min(deadline, self._slow_at, self._probed_at + interval)
+            self._listen(min(wake, now + _STREAM_EVERY if self._observer.streams else math.inf))
+            if self._observer.streams:
+                self._stream()
+
+    def _deadline(self) -> float:
+        if self._failed_at is not None:
+            return self._failed_at + (_GRACE if self._explained else _GRACE_UNEXPLAINED)
+        return self._began + (self._limits.startup if self._starting else self._limits.timeout)
+
+    def _stream(self) -> None:
+        if output := "".join(log.unshown(whole_lines=True) for log in self._logs):
+            self._observer.show(output)
+
+    def _listen(self, until: float) -> None:
+        processes = [self._processes[rank] for rank in self._alive]
+        channels = [process.channel for process in processes if not process.channel.ended]
+        self._collect(self._vigil.wait([*channels, *(p.lifeline for p in processes)], until))
+
+    def _collect(self, ready: Collection[int] | None) -> None:
+        for rank in sorted(self._alive):
+            channel, lifeline = self._processes[rank].channel, self._processes[rank].lifeline
+            ended = (ready is None or lifeline.fileno() in ready) and lifeline.poll()
+            if ended or ready is None or channel.fileno() in ready:
+                for record in channel.drain():
+                    self._take(record)
+            if ended:
+                self._alive.remove(rank)
+                self._unanswered.discard(rank)
+                self._starting.discard(rank)
+                self._take(self._obituary(rank))
+
+    def _obituary(self, rank: int) -> Exited:
+        process = self._processes[rank]
+        code, at = process.lifeline.code, process.lifeline.news.get("at", time.monotonic())
+        phase, operation = board.read(f"{process.stem}.board")
+        # A rank that crashes while being ended has a fault of its own.
+        ours = self._ending and code not in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE)
+        if ours or (code == 0 and phase == "exit"):
+            return Exited(rank, at, code, phase, ours)
+        stack = last_words(f"{process.stem}.stack", limit=1 << 20)
+        output = last_words(process.log, self._logs[rank].start)
+        return Exited(rank, at, code, phase, False, operation, stacks.of_crash(stack), output)
+
+    def _take(self, record: Record) -> None:
+        if isinstance(record, Snapshot):
+            self._unanswered.discard(record.rank)
+            if self._rounds and record.round == self._round:
+                self._rounds[-1][1][record.rank] = record
+        elif isinstance(record, Started):
+            self._starting.discard(record.rank)
+            if not self._starting:
+                self._restart_clock()
+        elif isinstance(record, Prompt):
+            self._converse(record)
+        elif isinstance(record, Note) and record.topic == "debugger quit":
+            self.abandoned = self._over = True
+        elif not (isinstance(record, Problem) and self.failed and len(self.events) > _MOST_EVENTS):
+            self._record(record)
+
+    def _record(self, record: Record) -> None:
+        self.events.append(record)
+        if isinstance(record, Finished):
+            self.finished[record.rank] = record
+        clean = isinstance(record, Exited) and record.code == 0 and record.rank in self._released
+        suspect = isinstance(record, Problem | Exited) and not (clean and record.phase == "exit")
+        if suspect and not self._explained:
+            failed, self._explained = judge.trouble(self.events, self._expected)
+            if failed and (self._failed_at is None or self._explained):
+                self._failed_at = time.monotonic()
+
+    def _converse(self, prompt: Prompt) -> None:
+        """Be the debugger's terminal. The clocks stand still meanwhile."""
+        if self._ending or self._over:
+            return
+        paused = time.monotonic()
+        with self._observer.terminal() as (keyboard, screen):
+            screen.write("".join(log.unshown() for log in self._logs) + printable(prompt.text))
+            screen.flush()
+            if prompt.asks:
+                self._processes[prompt.rank].channel.send(Typed(self._vigil.read_line(keyboard)))
+        pause = time.monotonic() - paused
+        self._began += pause
+        self._slow_at += pause
+        self._failed_at = self._failed_at and self._failed_at + pause
+        self._rounds.clear()
+
+    def _probe(self, now: float) -> None:
+        self._probed_at, self._round = now, next(_rounds)
+        gone = set(range(self._size)) - self._alive
+        tallies = {rank: self.finished[rank].tallies for rank in gone & self.finished.keys()}
+        known = {rank: Snapshot(rank, False, (), tallies.get(rank, ()), effort=0) for rank in gone}
+        self._rounds.append((now, known))
+        # A rank that holds the GIL answers late. Asking again would only fill its socket.
+        for rank in self._alive - self._unanswered - self._starting:
+            self._processes[rank].channel.send(Probe(self._round))
+            self._unanswered.add(rank)
+
+    def _assess(self) -> bool:
+        """Act on the latest round of snapshots, and say whether to stop waiting."""
+        if not self._rounds:
+            return False
+        at, latest = self._rounds[-1]
+        span = _CONFIRM if self._failed_at is None else 2 * _GRACE_PROBE_EVERY
+        while len(self._rounds) > 2 and at - self._rounds[1][0] >= span:
+            del self._rounds[0]
+        since, earlier = self._rounds[0]
+        if at - since < span:
+            return False
+        if self._failed_at is not None:
+            resting = deadlock.at_rest(earlier, latest)
+            unfinished = self._alive - self.finished.keys()
+            return self._explained and unfinished <= deadlock.Picture(resting.values()).stuck(
+                self._size
+            )
+        if self._let_go(at, latest):
+            return False
+        if deadlock.deadlocked(self._size, earlier, latest, at - since):
+            resting = deadlock.at_rest(earlier, latest)
+            self.events.append(Stalled(tuple(resting.values()), final=True))
+            self._over = True
+        return self._over
+
+    def _let_go(self, now: float, latest: dict[int, Snapshot]) -> bool:
+        """PyTorch's ranks exit when they are done, and a test may count on its peers seeing it."""
+        lingering = {r for r, f in self.finished.items() if not f.holds} & self._alive
+        lingering -= self._released
+        if not (self._may_release and lingering):
+            return False
+        if due := {rank for rank in lingering if now - self.finished[rank].at >= _LINGER}:
+            if deadlock.Picture(latest.values()).stuck(self._size):
+                self.events.append(Stalled(tuple(latest.values()), final=False))
+            self._release(due, orderly=False)
+            del self._rounds[:-1]
+        return True
+
+    def _release(self, ranks: set[int], orderly: bool) -> None:
+        for rank in ranks - self._released:
+            self._processes[rank].channel.send(Quit(orderly))
+        self._released |= ranks
+
+    def _announce_slow(self, now: float) -> None:
+        self._slow_at = now + 2 * (now - self._began)
+        latest = self._rounds[-2][1] if len(self._rounds) > 1 else {}
+        active = self._alive - self.finished.keys() or self._alive
+        running = {r for r in active if r not in latest or latest[r].busy} or active
+        phase = board.read(f"{self._processes[min(running)].stem}.board")[0]
+        self._observer.notify(
+            f"SLOW [{now - self._began:.0f} s] {printable(self._name)}: "
+            f"waiting for {words.ranks(running)} in phase {phase}"
+        )
+
+    def _time_out(self, now: float) -> None:
+        self._probe(now)
+        while self._unanswered and time.monotonic() < now + _PROBE_EVERY:
+            self._listen(now + _PROBE_EVERY)
+        ranks = sorted(self._alive)
+        processes = [self._processes[rank] for rank in ranks]
+        posts = [board.read(f"{process.stem}.board") for process in processes]
+        sightings = tuple(
+            Sighting(rank, *post, stack)
+            for rank, post, stack in zip(ranks, posts, stacks.take(processes), strict=True)
+        )
+        snapshots = tuple(self._rounds[-1][1].values()) if self._rounds else ()
+        self.events.append(Overdue(now - self._began, self._vigil.terminated, sightings, snapshots))
+        self._over = True

@@ -1,0 +1,246 @@
+"""A set of ranks, from their start to their end, and the tests that run on them."""
+
+import contextlib
+import os
+import shutil
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+
+from rankwise._diagnosis import judge
+from rankwise._diagnosis.verdict import ExpectedExit, Verdict
+from rankwise._events.commands import Call, Context, Run, Seat
+from rankwise._events.reports import Note, Overdue, Sighting
+from rankwise._events.wire import Record
+from rankwise._hardware import require_devices
+from rankwise._launch.local import estate
+from rankwise._launch.process import Launcher, Process, Readable
+from rankwise._settings import Settings, UsageError
+from rankwise._supervisor import logs, stacks
+from rankwise._supervisor.observer import Observer
+from rankwise._supervisor.signals import Vigil
+from rankwise._supervisor.watch import Limits, Watch
+
+_LOOPBACK = {f"{library}_SOCKET_IFNAME": "lo" for library in ("GLOO", "TP", "NCCL")}
+
+
+@dataclass(frozen=True)
+class Test:
+    name: str
+    job: Call  # runs in each rank, and is given its Member
+    context: Context
+    timeout: float | None = None
+    expected: ExpectedExit | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    verdict: Verdict
+    output: str  # labelled, and cut where it is long
+    logs: Mapping[int, str]  # paths of the logs that hold more than was shown
+    events: tuple[Record, ...]
+    interrupted: bool  # by SIGTERM, or by quitting the debugger: no further test should run
+
+    @property
+    def notes(self) -> list[Note]:
+        return [event for event in self.events if isinstance(event, Note)]
+
+
+class _StartOverdue(Exception):
+    def __init__(self, event: Overdue) -> None:
+        self.event = event
+
+
+def cpus() -> int:
+    """CPUs that this process may use, within its affinity and its cgroup's quota."""
+    count = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = map(int, file.read().split())
+        count = min(count, quota // period)
+    return max(1, count // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
+
+
+class World:
+    """Ranks start with the first test. A world that is not `continuous` ends with it too."""
+
+    def __init__(
+        self, launcher: Launcher, size: int, device: str, continuous: bool, settings: Settings
+    ) -> None:
+        if settings.max_world_size is not None and size > settings.max_world_size:
+            raise UsageError(
+                f"the test needs {size} ranks, but its target reserved {settings.max_world_size} "
+                "devices: raise world_size in its distributed_suite"
+            )
+        require_devices(device, size)
+        self.size = size
+        self.over = False
+        self.launcher = launcher
+        self._device, self._continuous, self._settings = device, continuous, settings
+        self._processes: list[Process] = []
+        self._logs: list[logs.Log] = []
+        self._resources = contextlib.ExitStack()
+        self._defaults: dict[str, str] = {}
+
+    @property
+    def pids(self) -> list[int | None]:
+        return [process.lifeline.pid for process in self._processes]
+
+    def run(self, test: Test, observer: Observer) -> Result:
+        with Vigil() as vigil, self._ending_on_error():
+            starting = not self._processes
+            if starting:
+                try:
+                    self._start(test.context, vigil)
+                except _StartOverdue as late:
+                    self._clear_away()
+                    verdict = judge.judge(self.size, [late.event])
+                    return Result(verdict, "", {}, (late.event,), vigil.terminated)
+            self._send(test)
+            watch = self._watch(test.name, test.timeout, test.expected, observer, vigil)
+            watch.follow_test(starting, self._continuous)
+            verdict = self._judge(watch, test) if self._continuous else None
+            if verdict is None or not verdict.reusable:
+                self._stop(watch, whole=len(watch.finished) == self.size)
+                verdict = self._judge(watch, test)
+            return self._conclude(test.name, verdict, watch, observer, vigil)
+
+    def close(self, name: str, observer: Observer) -> Result | None:
+        """End ranks that have passed their tests. How they end has a verdict too."""
+        if self.over or not self._processes:
+            self.over = True
+            return None
+        with Vigil() as vigil, self._ending_on_error():
+            watch = self._watch(name, None, None, observer, vigil)
+            self._stop(watch, whole=True)
+            verdict = judge.judge_ending(self.size, watch.events)
+            return self._conclude(name, verdict, watch, observer, vigil)
+
+    def _ending_on_error(self) -> contextlib.ExitStack:
+        def end(kind: object, *_: object) -> None:
+            if kind is not None:
+                self._clear_away()
+
+        stack = contextlib.ExitStack()
+        stack.push(end)
+        return stack
+
+    def _start(self, context: Context, vigil: Vigil) -> None:
+        began = time.monotonic()
+
+        def wait(source: Readable, process: Process) -> None:
+            deadline = began + self._settings.startup_timeout
+            while not vigil.terminated and time.monotonic() < deadline:
+                if vigil.wait([source], deadline):
+                    return
+            seconds = time.monotonic() - began
+            process.lifeline.poll()
+            sighting = Sighting(None, "start-up", "", stacks.take([process])[0])
+            process.lifeline.signal(9)
+            raise _StartOverdue(Overdue(seconds, vigil.terminated, (sighting,)))
+
+        self._processes = self.launcher.start(self.size, context, wait)
+        self._logs = [logs.Log(rank, process.log) for rank, process in enumerate(self._processes)]
+        folder = estate().keeper.path("world")
+        os.mkdir(folder)
+        self._resources.callback(shutil.rmtree, folder, ignore_errors=True)
+        threads = max(1, cpus() // self.size)
+        self._defaults = _LOOPBACK | {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self._reserve_port()),
+            "OMP_NUM_THREADS": str(threads),
+        }
+        bound = None if "OMP_NUM_THREADS" in context.environment else threads
+        seat = Seat(0, self.size, self._device, bound, folder, self._continuous, {})
+        seat = replace(seat, settings=asdict(self._settings))
+        for rank, process in enumerate(self._processes):
+            process.channel.send(replace(seat, rank=rank))
+
+    def _reserve_port(self) -> int:
+        """A port for env://. While it is bound here the kernel gives it to nobody else, yet as
+        this socket never listens, a store that also sets SO_REUSEADDR may."""
+        holder = self._resources.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        return int(holder.getsockname()[1])
+
+    def _send(self, test: Test) -> None:
+        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.size))
+        environment = {**self._defaults, **test.context.environment, **sizes}
+        environment.pop("RANK", None), environment.pop("LOCAL_RANK", None)
+        context = replace(test.context, environment=environment)
+        known: Context | None = None
+        for process in self._processes:
+            if process.context is not known:
+                known = process.context
+                command = Run(test.job, context.since(known), self._settings.seed)
+            process.channel.send(command)
+            process.context = context
+
+    def _watch(
+        self,
+        name: str,
+        timeout: float | None,
+        expected: ExpectedExit | None,
+        observer: Observer,
+        vigil: Vigil,
+    ) -> Watch:
+        settings = self._settings
+        limits = Limits(timeout or settings.timeout, settings.startup_timeout, settings.slow)
+        return Watch(name, self._processes, self._logs, limits, expected, observer, vigil)
+
+    def _judge(self, watch: Watch, test: Test) -> Verdict:
+        return judge.judge(
+            self.size,
+            watch.events,
+            test.expected,
+            continuous=self._continuous,
+            strict_leaks=self._settings.strict_leaks,
+        )
+
+    def _stop(self, watch: Watch, whole: bool) -> None:
+        self.over = True
+        imported = dict.fromkeys(name for f in watch.finished.values() for name in f.imported)
+        if not watch.abandoned:
+            self.launcher.prepare(self.size, imported)
+        if not watch.failed:
+            watch.follow_exit(orderly=whole and not judge.loose_ends(watch.events))
+        watch.end()
+
+    def _conclude(
+        self, name: str, verdict: Verdict, watch: Watch, observer: Observer, vigil: Vigil
+    ) -> Result:
+        output = "".join(log.unshown() for log in self._logs)
+        if output:
+            observer.show(output)
+        clipped = {log.rank for log in self._logs if log.clipped} | verdict.clipped
+        log_dir, paths = self._settings.log_dir, {}
+        if log_dir is not None or (clipped and verdict.outcome == "failed"):
+            with contextlib.suppress(*[OSError] * (log_dir is None)):  # a read-only home
+                folder = logs.folder_for(name, log_dir)
+                paths = {
+                    log.rank: log.save(folder)
+                    for log in self._logs
+                    if log_dir or log.rank in clipped
+                }
+        for log in self._logs:
+            log.next_test()
+        if self.over:
+            self._clear_away()
+        pointers = {rank: path for rank, path in paths.items() if rank in clipped}
+        interrupted = vigil.terminated or watch.abandoned
+        return Result(verdict, output, pointers, tuple(watch.events), interrupted)
+
+    def _clear_away(self) -> None:
+        self.over = True
+        processes, self._processes = self._processes, []
+        for process in processes:
+            if not process.lifeline.poll():
+                process.lifeline.signal(9)
+        deadline = time.monotonic() + 5
+        for process in processes:
+            process.lifeline.wait(deadline)
+            process.discard()
+        for nursery in {p.nursery for p in processes if p.lifeline.news.get("strays")}:
+            nursery.sweep()
+        self._resources.close()
