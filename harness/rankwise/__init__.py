@@ -1,0 +1,49 @@
+"""Fast, truthful multi-rank tests for PyTorch. The names in `__all__` are the whole public API."""
+
+TYPE_CHECKING = False  # as `typing` would add to the start of every process that rankwise makes
+if TYPE_CHECKING:
+    from rankwise._rank.guard import register_state
+    from rankwise._testcase.continuous import MultiProcContinuousTest
+    from rankwise._testcase.decorators import (
+        expect_exit,
+        expect_failure,
+        isolated,
+        time_limit,
+        with_comms,
+    )
+    from rankwise._testcase.isolated import MultiProcessTestCase
+    from rankwise._testcase.parameters import parametrize
+
+__all__ = [
+    "MultiProcContinuousTest",
+    "MultiProcessTestCase",
+    "expect_exit",
+    "expect_failure",
+    "isolated",
+    "parametrize",
+    "register_state",
+    "time_limit",
+    "with_comms",
+]
+
+_HOMES = {
+    "MultiProcContinuousTest": "_testcase.continuous",
+    "MultiProcessTestCase": "_testcase.isolated",
+    "parametrize": "_testcase.parameters",
+    "register_state": "_rank.guard",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        # Lazy, because pytest imports this package in every run, with ranks or without.
+        if name not in __all__:
+            raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module(f"rankwise.{_HOMES.get(name, '_testcase.decorators')}"), name)

@@ -1,0 +1,98 @@
+"""A copy of the run's pytest configuration in the template.
+
+With it a test file is imported as pytest imported it: under the same name, after the same conftest
+files, with its assertions rewritten. No hook of the user's runs.
+"""
+
+import base64
+import contextlib
+import glob
+import os
+import pickle
+import types
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest import assertion, terminal
+from _pytest.config import _prepareconfig
+from _pytest.python import importtestmodule
+
+from rankwise._events.commands import Call
+from rankwise._testcase import locate
+
+# These act on the parent's terminal or files, or start workers.
+_NOT_MIRRORED = {
+    *("basetemp", "capture", "debug", "log_file", "override_ini", "pastebin", "xmlpath"),
+    *("usepdb", "trace", "dist", "distload", "numprocesses", "tx", "cov_source"),
+    *("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "cacheclear"),
+}
+
+config: pytest.Config
+_options: dict[str, str] = {}
+_kept_open: list[object] = []
+
+
+def describe(parent: pytest.Config) -> Call:
+    """The step that makes the copy. The command line is not parsed again: its options may come
+    from plugins that exist only in the parent."""
+    arguments = ["-c", str(parent.inipath or os.devnull), f"--rootdir={parent.rootpath}"]
+    arguments += [f"--assert={parent.getoption('assertmode')}", "--capture=no", "--noconftest"]
+    for plugin in parent.getoption("plugins"):
+        arguments += ["-p", plugin]
+    for override in [*(parent.getoption("override_ini") or ()), "addopts=", "log_file="]:
+        arguments += ["-o", override]
+    if parent.getoption("disable_plugin_autoload", False):
+        arguments.append("--disable-plugin-autoload")
+    options = {}
+    for name, value in vars(parent.option).items():
+        if name not in _NOT_MIRRORED:
+            with contextlib.suppress(Exception):
+                options[name] = base64.b64encode(pickle.dumps(value)).decode()
+    confcutdir = parent.pluginmanager._confcutdir
+    settings = {"arguments": arguments, "options": options, "confcutdir": str(confcutdir or "")}
+    return Call(f"{__name__}:prepare", settings)
+
+
+def prepare(arguments: list[str], options: dict[str, str], confcutdir: str) -> None:
+    global config
+    extra = os.environ.pop("PYTEST_ADDOPTS", None)
+    try:
+        config = _prepareconfig(list(arguments))
+    finally:
+        if extra is not None:
+            os.environ["PYTEST_ADDOPTS"] = extra
+    config.pluginmanager._confcutdir = Path(confcutdir) if confcutdir else None
+    _options.update(options)
+    _apply_options(only=("noconftest", "importmode"))
+    config.pluginmanager._noconftest = config.getoption("noconftest")
+
+
+def _apply_options(only: tuple[str, ...] | None = None) -> None:
+    for name in only or _options:
+        with contextlib.suppress(Exception):
+            setattr(config.option, name, pickle.loads(base64.b64decode(_options[name])))
+
+
+def load_conftests(path: Path) -> None:
+    rewriter: Any = config.pluginmanager.rewrite_hook
+    if hasattr(rewriter, "fnpats"):  # a file named on the command line need not match python_files
+        rewriter.fnpats = [*rewriter.fnpats, glob.escape(path.name)]
+    config.pluginmanager._loadconftestmodules(
+        path,
+        config.getoption("importmode"),
+        config.rootpath,
+        consider_namespace_packages=config.getini("consider_namespace_packages"),
+    )
+    _apply_options()
+
+
+def load(path: str) -> None:
+    load_conftests(Path(path))
+    terminal.pytest_configure(config)  # explaining a comparison needs its highlighter
+    # pytest explains comparisons only while this hook of its own is open.
+    item: Any = types.SimpleNamespace(ihook=config.hook, config=config)
+    explaining = assertion.pytest_runtest_protocol(item)
+    next(explaining)
+    _kept_open.append(explaining)
+    locate.module = importtestmodule(Path(path), config)

@@ -1,0 +1,1 @@
+"""The unittest base classes, and what every front end shares."""

@@ -1,0 +1,100 @@
+"""Decorators for tests and test classes. They only leave a mark, so their order never matters."""
+
+import re
+import signal
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, TypeVar, overload
+
+from rankwise import _settings
+from rankwise._diagnosis.verdict import ExpectedExit
+from rankwise._hardware import KINDS
+from rankwise._settings import UsageError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Comms:
+    backend: str | None = None
+    rpc: bool = False
+
+
+@dataclass(frozen=True)
+class ExpectedFailure:
+    reason: str
+    pattern: re.Pattern[str]
+    devices: Collection[str]
+
+
+def _marker(name: str, value: object) -> Callable[[T], T]:
+    def mark(target: T) -> T:
+        setattr(target, f"_rankwise_{name}", value)
+        return target
+
+    return mark
+
+
+def mark_of(name: str, *holders: object) -> Any:
+    """The mark on the first of `holders` (a method, then its class) that has one."""
+    marks = (getattr(holder, f"_rankwise_{name}", None) for holder in holders)
+    return next((mark for mark in marks if mark is not None), None)
+
+
+@overload
+def with_comms(target: T, /) -> T: ...
+@overload
+def with_comms(*, backend: str | None = None, rpc: bool = False) -> Callable[[T], T]: ...
+def with_comms(target: Any = None, /, *, backend: str | None = None, rpc: bool = False) -> Any:
+    """Give a test, or each test of a class, a ready default process group and its device.
+
+    `backend` defaults to the hardware's. With `rpc`, RPC is up too, on workers named worker0,
+    worker1 and so on. No rank takes either down until every rank has finished the test.
+    """
+    if target is not None and not callable(target):
+        raise UsageError(f"with_comms takes keywords, such as backend={target!r}")
+    mark: Callable[[Any], Any] = _marker("comms", Comms(backend, rpc))
+    return mark if target is None else mark(target)
+
+
+def isolated(test: T) -> T:
+    """Run this test of a continuous class on ranks of its own."""
+    mark: Callable[[T], T] = _marker("isolated", True)
+    return mark(test)
+
+
+def time_limit(seconds: float) -> Callable[[T], T]:
+    """Fail the test, with every rank's stack, if it runs longer. Imports do not count."""
+    try:
+        return _marker("time_limit", _settings.seconds(str(seconds)))
+    except ValueError as error:
+        raise UsageError(f"time_limit({seconds!r}) needs {error}") from None
+
+
+def exit_codes(code: int) -> frozenset[int]:
+    """How a parent may see `code`: a signal can also arrive as an exit code, from a handler."""
+    return frozenset({-code, int(code)} if isinstance(code, signal.Signals) else {code})
+
+
+def expect_exit(code: int, *, ranks: Collection[int] | None = None) -> Callable[[T], T]:
+    """The test passes only if `ranks` (by default all) end with this exit code or signal.
+
+    The other ranks must pass as usual.
+    """
+    if not isinstance(code, int):
+        raise UsageError(f"expect_exit takes an exit code or a signal.Signals, not {code!r}")
+    if ranks is not None and not ranks:
+        raise UsageError("expect_exit was given no ranks: omit `ranks` to mean all of them")
+    codes = frozenset({-code if isinstance(code, signal.Signals) else code})
+    return _marker("exit", ExpectedExit(codes, frozenset(ranks or ()), others_may=False))
+
+
+def expect_failure(
+    reason: str, *, match: str = "", devices: Collection[str] = KINDS
+) -> Callable[[T], T]:
+    """A known bug: on `devices` the test must fail, with a report or output that `match` finds."""
+    if not isinstance(reason, str):
+        raise UsageError('expect_failure needs a reason: @expect_failure("why it fails")')
+    if isinstance(devices, str) or not set(devices) <= set(KINDS):
+        raise UsageError(f"expect_failure: devices={devices!r} must be a list drawn from {KINDS}")
+    return _marker("failure", ExpectedFailure(reason, re.compile(match), devices))
