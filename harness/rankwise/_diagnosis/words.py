@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 def numbers(values: Iterable[int]) -> str:
     """Such as "0, 2-5"."""
-    parts = []
+    parts: list[str] = []
     for _, run in itertools.groupby(enumerate(sorted(values)), lambda pair: pair[1] - pair[0]):
         found = [value for _, value in run]
         parts += [f"{found[0]}-{found[-1]}"] if len(found) > 2 else map(str, found)

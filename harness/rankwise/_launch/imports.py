@@ -32,7 +32,7 @@ def watched() -> Iterator[None]:
             return function
         return register(function, *args, **kwargs)
 
-    environ.__getitem__, atexit.register = noting_get, owning_register  # type: ignore[assignment]
+    environ.__getitem__, atexit.register = noting_get, owning_register
     try:
         yield
     finally:

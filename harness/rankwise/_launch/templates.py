@@ -57,7 +57,7 @@ class Template(Remote):
             lifeline = parent.ask("spawn", fds, role="template", log=log)
         news = context if parent is None else context.since(parent.process.context)
         channel.send(Load(news, steps, serve, os.getpid(), stem))
-        self.process = Process(lifeline, channel, stem, context, parent or keeper)
+        self.process: Process = Process(lifeline, channel, stem, context, parent or keeper)
         self.steps = steps
         self.preloaded: set[str] = set(parent.preloaded if parent else ())
         self.variables: frozenset[str] = frozenset()

@@ -33,8 +33,9 @@ class _Console:
 
 class _Debugger(pdb.Pdb):
     def __init__(self, rank: int, terminal: Terminal) -> None:
-        self._console: Any = _Console(terminal)
-        super().__init__(stdin=self._console, stdout=self._console, nosigint=True)
+        console: Any = _Console(terminal)
+        super().__init__(stdin=console, stdout=console, nosigint=True)
+        self._console = console
         self.prompt = f"(rank {rank} pdb) "
         self._terminal = terminal
 

@@ -177,7 +177,12 @@ def _quit(member: Member, orderly: bool) -> None:
 
 def _outwait_threads() -> None:
     """A thread that a continuous test left was reported as a leak; it must not hang the exit."""
-    waiter = threading.Timer(_THREAD_PATIENCE, lambda: (_flush(), os._exit(0)))
+
+    def leave() -> None:
+        _flush()
+        os._exit(0)
+
+    waiter = threading.Timer(_THREAD_PATIENCE, leave)
     waiter.daemon = True
     if any(not t.daemon for t in threading.enumerate() if t is not threading.main_thread()):
         waiter.start()

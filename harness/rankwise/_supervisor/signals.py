@@ -42,7 +42,8 @@ class Vigil:
     def wait(self, sources: Iterable[Readable], until: float) -> set[int]:
         """The descriptors that are readable, as soon as any is, or at `until`."""
         poll = select.poll()
-        for source in (self._wake, *sources):
+        poll.register(self._wake, select.POLLIN)
+        for source in sources:
             poll.register(source, select.POLLIN)
         ready = {fd for fd, _ in poll.poll(min(3600, max(0, until - time.monotonic())) * 1000)}
         if self._wake in ready:

@@ -94,8 +94,8 @@ class World:
                     self._start(test.context, vigil)
                 except _StartOverdue as late:
                     self._clear_away()
-                    verdict = judge.judge(self.size, [late.event])
-                    return Result(verdict, "", {}, (late.event,), vigil.terminated)
+                    overdue = judge.judge(self.size, [late.event])
+                    return Result(overdue, "", {}, (late.event,), vigil.terminated)
             self._send(test)
             watch = self._watch(test.name, test.timeout, test.expected, observer, vigil)
             watch.follow_test(starting, self._continuous)

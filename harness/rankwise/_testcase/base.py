@@ -127,7 +127,10 @@ class RankedTestCase(unittest.TestCase):
 
         @functools.wraps(body)
         def test(case: RankedTestCase) -> Any:
-            return body() if member() else case._supervise(body)
+            if member():
+                return body()
+            case._supervise(body)
+            return None
 
         if expected_failure(hardware_of(self), body, self):
             test = unittest.expectedFailure(test)

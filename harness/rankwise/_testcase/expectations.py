@@ -37,7 +37,7 @@ def propose_from(member: Any) -> None:
 
 def accept(notes: Iterable[Note]) -> str | None:
     """Take the ranks' proposals. Returns a complaint if two differ about one place."""
-    proposed = {}
+    proposed: dict[tuple[str, int], tuple[str, str]] = {}
     for note in sorted((n for n in notes if n.topic == _TOPIC), key=lambda note: note.rank):
         place, texts = (note.body["path"], note.body["line"]), note.body
         other = proposed.setdefault(place, _accepted.get(place, (texts["actual"], texts["expect"])))

@@ -19,7 +19,7 @@ def exit_checks(case: Any) -> ExpectedExit | None:
     """What PyTorch's two attributes ask for. Like PyTorch, they hold only rank 0 to the code."""
 
     def is_this_test(key: object) -> bool:
-        return getattr(key, "__name__", None) == case._testMethodName
+        return bool(getattr(key, "__name__", None) == case._testMethodName)
 
     if any(map(is_this_test, getattr(case, "skip_return_code_checks", ()))):
         return ExpectedExit()

@@ -17,7 +17,7 @@ module: ModuleType | None = None  # in a template and its ranks, the test module
 
 def address(cls: type) -> tuple[Call, list[str]]:
     """The step that imports the module of `cls`, and the attributes that lead from it to `cls`."""
-    home = sys.modules.get(cls.__module__)
+    home: Any = sys.modules.get(cls.__module__)
     path = getattr(home, "__file__", None)
     aliases = ([name] for name, value in vars(home or sys).items() if value is cls)
     for names in (cls.__qualname__.split("."), *aliases):

@@ -1,0 +1,1 @@
+"""rankwise beside PyTorch's own harness, in one run. See docs/performance.md."""

@@ -1,0 +1,101 @@
+"""Time rankwise beside PyTorch's harness, and print a Markdown table."""
+
+import argparse
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from importlib import metadata
+
+from . import workloads
+from .workloads import ALL_REDUCE, BASES, EMPTY, run, source
+
+Row = tuple[str, ...]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def _versus(work: str, theirs: float, ours: float) -> Row:
+    return work, _duration(theirs), _duration(ours), f"{theirs / ours:.1f} times faster"
+
+
+def _per_test(text: str) -> float:
+    """The mean of all tests but the first and last, which start and end what the others share."""
+    return statistics.mean(list(run(text).seconds.values())[1:-1])
+
+
+def isolated() -> Iterator[Row]:
+    theirs = _per_test(source("PyTorch", ALL_REDUCE, count=5))
+    ours = _per_test(source("rankwise", ALL_REDUCE, count=102))
+    yield _versus("Isolated test, 4 ranks, one `all_reduce`", theirs, ours)
+    script = os.path.join(os.path.dirname(workloads.__file__), "floor.py")
+    floor = float(subprocess.check_output([sys.executable, script, "100"]))
+    yield "Its floor: bare forks, no harness", "", _duration(floor), ""
+
+
+def continuous() -> Iterator[Row]:
+    for work, body in (("one `all_reduce`", ALL_REDUCE), ("empty", EMPTY)):
+        times = [_per_test(source(name, body, count=502, continuous=True)) for name in BASES]
+        yield _versus(f"Continuous test, 4 ranks, {work}", *times)
+
+
+def cold() -> Iterator[Row]:
+    texts = [source(name, ALL_REDUCE, count=1) for name in BASES]
+    times = [statistics.median(run(text).wall for _ in range(3)) for text in texts]
+    yield _versus("`pytest` on one isolated test, start to finish", *times)
+
+
+_MEASURE_MEMORY = """
+        import psutil
+        dist.barrier()
+        if self.rank == 0:
+            runner = next(p for p in psutil.Process().parents() if "pytest" in p.cmdline())
+            total = sum(p.memory_full_info().pss for p in runner.children(recursive=True))
+            print("PSS", total, flush=True)
+        dist.barrier()
+"""
+
+
+def memory() -> Iterator[Row]:
+    outputs = [run(source(name, _MEASURE_MEMORY, count=1, size=16), ["-s"]) for name in BASES]
+    theirs, ours = (int(o.output.partition("PSS ")[2].split()[0]) / 2**20 for o in outputs)
+    work = "Memory (PSS) of 16 ranks and their templates"
+    yield work, f"{theirs:.0f} MiB", f"{ours:.0f} MiB", f"{ours / theirs:.0%} of it"
+
+
+def scaling() -> Iterator[Row]:
+    for size in (4, 16, 64):
+        each = _per_test(source("rankwise", EMPTY, count=12, size=size))
+        work = f"Empty isolated test, {size} ranks"
+        yield work, "", _duration(each), f"{_duration(each / size)} a rank"
+    for count in (100, 1000):
+        each = _per_test(source("rankwise", EMPTY, count=count))
+        work = f"{count:,} empty isolated tests, 4 ranks"
+        yield work, "", _duration(each * count), f"{_duration(each)} a test"
+
+
+SCENARIOS: dict[str, Callable[[], Iterator[Row]]] = {
+    scenario.__name__: scenario for scenario in (isolated, continuous, cold, memory, scaling)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m harness.benchmarks", description=__doc__)
+    parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}")
+    chosen = parser.parse_args().scenarios or list(SCENARIOS)
+    if unknown := [name for name in chosen if name not in SCENARIOS]:
+        parser.error(f"no scenario {unknown[0]!r}: choose from {', '.join(SCENARIOS)}")
+    cpus, python = len(os.sched_getaffinity(0)), platform.python_version()
+    print(f"{cpus} {platform.machine()} CPUs, Python {python}, torch {metadata.version('torch')}\n")
+    print("| Work | PyTorch's harness | rankwise | |\n| --- | --- | --- | --- |")
+    for name in chosen:
+        for row in SCENARIOS[name]():
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
