@@ -40,7 +40,7 @@ class TestCollectives(MultiProcessTestCase):
 
     @expect_failure(
         "A rank expects its new shard from the rank it sends to, which is right only for swaps",
-        match=r"SIGABRT|deadlock",
+        match=r"op\.preamble\.length <= op\.nbytes|deadlock",
     )
     @time_limit(60)
     def test_reshard_that_rotates_the_owners(self):
