@@ -160,6 +160,55 @@ def test_timeout_leaves_the_hung_test_and_its_stack(workspace):
     assert "line 2 in test_hang" in error.text
 
 
+def test_ranks_find_data_leave_logs_and_name_their_rerun(workspace):
+    source = """
+        import subprocess, sys
+        from rankwise import MultiProcContinuousTest, parametrize
+
+        class TestProbe(MultiProcContinuousTest):
+            def test_data(self):
+                code = "import runfiles; print(open(runfiles.Create().Rlocation(%r, '')).read())"
+                command = [sys.executable, "-c", code % "rankwise/ranked/word"]
+                subprocess.run(command, cwd="/", check=True)
+
+            @parametrize("text", ["it's $a, *"])
+            def test_fails(self, text):
+                assert self.rank == 0, "only on one"
+    """
+    attributes = 'data = ["word"], world_size = 2'
+    targets = workspace.package("ranked", source, attributes, {"word": "aardvark"})
+    log = workspace.bazel("test", targets, code=3)
+    report = workspace.logs("ranked") / "test.xml"
+    passed, failed = read_cases(report).values()
+    assert "rank 1" in failed.find("failure").get("message")
+    assert passed.find("failure") is None
+    logs = workspace.logs("ranked").glob("test.outputs/*test_data*/rank*.log")
+    assert sorted(p.name for p in logs if "aardvark" in p.read_text()) == ["rank0.log", "rank1.log"]
+
+    workspace.bazel(*shlex.split(re.search(r"\./bazelw (test .*)", log)[1]), code=3)
+    assert outcomes(read_cases(report)) == {failed.get("name"): "failure"}
+
+
+def test_timeout_leaves_the_stacks_of_hung_ranks(workspace):
+    source = """
+        import time
+        from rankwise import MultiProcContinuousTest
+
+        def stuck_here(): time.sleep(600)
+
+        class TestProbe(MultiProcContinuousTest):
+            def test_hang(self):
+                if self.rank == 1: stuck_here()
+
+            def test_later(self): pass
+    """
+    targets = workspace.package("hung_ranks", source, "world_size = 2")
+    assert "TIMEOUT" in workspace.bazel("test", targets, "--test_timeout=20", code=3)
+    hung, after, *_ = read_cases(workspace.logs("hung_ranks") / "test.xml").values()
+    assert "stuck_here" in hung.findtext("failure")
+    assert after.get("status") == "notrun"
+
+
 def test_archive_runs_torch_and_mpi_wherever_it_is_unpacked(workspace, tmp_path):
     source = """
         import os, subprocess, sys
