@@ -12,9 +12,11 @@ if TYPE_CHECKING:
         with_comms,
     )
     from rankwise._testcase.isolated import MultiProcessTestCase
+    from rankwise._testcase.mpi import MPITestCase
     from rankwise._testcase.parameters import parametrize
 
 __all__ = [
+    "MPITestCase",
     "MultiProcContinuousTest",
     "MultiProcessTestCase",
     "expect_exit",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "MPITestCase": "_testcase.mpi",
     "MultiProcContinuousTest": "_testcase.continuous",
     "MultiProcessTestCase": "_testcase.isolated",
     "parametrize": "_testcase.parameters",

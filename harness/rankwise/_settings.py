@@ -63,6 +63,8 @@ class Settings:
         "fork", _choice("fork", "fresh"), "fork ranks from a template, or start fresh interpreters"
     )
     log_dir: str | None = _setting(None, os.path.abspath, "keep every rank's log in this folder")
+    mpiexec: str | None = _setting(None, str, "command that starts MPI ranks, with its options")
+    launcher: str = _setting("fork", _choice("fork", "mpi"))
     max_world_size: int | None = _setting(None, _whole(1))
     rerun: str | None = _setting(None, str)
 

@@ -78,6 +78,7 @@ class Run(Record):
     job: Call
     context: Context
     seed: int
+    extensions: tuple[Call, ...] = ()  # each is given the Member, and returns a context manager
 
 
 @dataclass(frozen=True)

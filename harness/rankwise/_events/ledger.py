@@ -12,6 +12,8 @@ from rankwise._events.waits import Group, Operation, Tally, describe
 _RETIRED = 64  # a peer may still be inside a group that this rank has destroyed
 
 board: Board | None = None
+# Each is called with "issue" before an operation is issued, and "wait" and "done" around a wait.
+listeners: list[Callable[[str, Operation], None]] = []
 blocked: dict[int, Operation] = {}  # by thread
 _open: dict[Group, "Book"] = {}
 _retired: deque[Tally] = deque(maxlen=_RETIRED)
@@ -71,7 +73,13 @@ class Book:
 def _post(operation: Operation) -> Operation:
     if board is not None:
         board.post_operation(f"{describe(operation)} {operation.shapes}")
+    _announce("issue", operation)
     return operation
+
+
+def _announce(moment: str, operation: Operation) -> None:
+    for listener in listeners:
+        listener(moment, operation)
 
 
 @contextlib.contextmanager
@@ -79,6 +87,7 @@ def waiting(operation: Operation) -> Iterator[None]:
     """Declare that this thread can do nothing until `operation` completes."""
     thread = threading.get_ident()
     outer = blocked.get(thread)
+    _announce("wait", operation)
     blocked[thread] = operation
     try:
         yield
@@ -87,6 +96,7 @@ def waiting(operation: Operation) -> Iterator[None]:
             del blocked[thread]
         else:
             blocked[thread] = outer
+        _announce("done", operation)
 
 
 def tallies(retired: bool = True) -> tuple[Tally, ...]:

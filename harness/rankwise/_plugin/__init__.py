@@ -14,6 +14,8 @@ from rankwise import _settings
 if TYPE_CHECKING:
     from rankwise._plugin.host import PytestHost
 
+pytest_plugins = ["rankwise._plugin.flakes", "rankwise._plugin.records"]
+
 LEAK = "rankwise_leak"  # the name of the property that a leaking test's reports carry
 _HOST = pytest.StashKey["PytestHost"]()
 _OPTIONS = [field for field in dataclasses.fields(_settings.Settings) if field.metadata["help"]]

@@ -22,6 +22,7 @@ from rankwise._testcase.host import Host, RankFailure
 
 class PytestHost(Host):
     def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
         self.item: pytest.Item | None = None
         self.streams = config.getoption("capture", "no") in ("no", "tee-sys")
         self._config = config

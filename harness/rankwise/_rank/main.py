@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from rankwise import _settings
+from rankwise import _backends, _settings
 from rankwise._events import ledger
 from rankwise._events.board import Board
 from rankwise._events.commands import Probe, Quit, Run, Seat, Typed
@@ -34,6 +34,7 @@ _THREAD_PATIENCE = 2.0  # seconds that a leaked thread gets to finish, or to fai
 def prepare() -> None:
     """The work that a template does once for all its ranks."""
     tracing.install()
+    _backends.install()
     with contextlib.suppress(ImportError):
         import numpy.random  # noqa: F401
 
@@ -135,11 +136,13 @@ def _run(member: Member, run: Run, failure: BaseException | None) -> None:
     member.ran = False
     if member.phase == "start-up":
         member.tell(Started)
-    with member.reporting():
+    with member.reporting(), contextlib.ExitStack() as extensions:
         if failure is not None:
             raise failure
-        member.enter("init")
         run.context.enter()
+        for extension in run.extensions:
+            extensions.enter_context(extension(member))
+        member.enter("init")
         _seed(run.seed, member.seat.device)
         run.job(member)
     if os.getpid() != member.pid:

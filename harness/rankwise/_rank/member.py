@@ -60,6 +60,7 @@ class Member:
         self.closers: list[Callable[[], object]] = []
         self.typed: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.kept: dict[object, Any] = {}  # what a front end keeps from one test to the next
+        self.phase_listeners: list[Callable[[Phase], None]] = []
         self._channel = channel
         self._board = board
         self._prompting = threading.Lock()
@@ -72,6 +73,8 @@ class Member:
     def enter(self, phase: Phase) -> None:
         self.phase = phase
         self._board.post_phase(phase)
+        for listener in self.phase_listeners:
+            listener(phase)
 
     def tell(self, event: type[Event], *args: Any, **kwargs: Any) -> None:
         if os.getpid() == self.pid:  # a test's own fork has no say

@@ -69,13 +69,15 @@ _works: dict[int, tuple[weakref.ref[Any], Operation]] = {}
 
 def account(process_group: Any) -> Account | None:
     """None for a group that torch has not registered, or that keeps no sequence number."""
+    if type(process_group) is not c10d.ProcessGroup:  # also the number that marks a non-member
+        return None
     if process_group in _accounts:
         return _accounts[process_group]
     ranks = distributed_c10d._world.pg_group_ranks.get(process_group)
     if ranks is None:
         return None
     found = None
-    if type(process_group) is c10d.ProcessGroup and _is_numbered(process_group):
+    if _is_numbered(process_group):
         found = Account(process_group, Group(process_group.group_name, tuple(ranks)))
     _accounts[process_group] = found
     return found
@@ -158,13 +160,10 @@ def _message(name: str, issue: Callable[..., Any]) -> Callable[..., Any]:
         found = account(self)
         if found is None:
             return issue(self, *args, **kwargs)
-        before = found.sequence()
-        try:
-            work = issue(self, *args, **kwargs)
-        finally:
-            found.uncounted += found.sequence() - before
         given = (*args, *kwargs.values())
         numbers = [argument for argument in given if isinstance(argument, int)]
+        if not numbers or (len(numbers) > 1 and not 0 <= numbers[0] < len(found.book.group.ranks)):
+            return issue(self, *args, **kwargs)  # torch will say what is wrong
         tag = kwargs.get("tag", numbers[-1])
         numbers.remove(tag)
         operation = found.book.message(
@@ -173,6 +172,14 @@ def _message(name: str, issue: Callable[..., Any]) -> Callable[..., Any]:
             tag,
             shapes=ledger.shapes(_tensors(given)),
         )
+        before = found.sequence()
+        try:
+            work = issue(self, *args, **kwargs)
+        except BaseException:
+            found.book.withdraw(operation)
+            raise
+        finally:
+            found.uncounted += found.sequence() - before
         _remember(work, operation)
         return work
 

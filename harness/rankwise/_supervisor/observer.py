@@ -3,13 +3,32 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
+
+from rankwise._events.commands import Call
+
+if TYPE_CHECKING:
+    from rankwise._supervisor.world import Result, Test, World
+
+
+class Extension:
+    """Something that takes part in every ranked test, whichever its base."""
+
+    def in_ranks(self, test: "Test", world: "World") -> Call | None:
+        """A call that each rank makes with its Member, for a context manager around the test."""
+        return None
+
+    def concluded(self, test: "Test | None", world: "World", result: "Result") -> None:
+        """The verdict is in, and the logs still exist. Without a test, it is on the ranks' exit."""
 
 
 class Observer:
     """The default suits plain unittest, which leaves the terminal alone."""
 
     streams = False  # whether to show output as it comes, and not at the test's end
+
+    def __init__(self) -> None:
+        self.extensions: list[Extension] = []
 
     def show(self, output: str) -> None:
         """Ranks' output, labelled."""

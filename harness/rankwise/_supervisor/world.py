@@ -75,10 +75,11 @@ class World:
         require_devices(device, size)
         self.size = size
         self.over = False
+        self.history: list[str] = []  # the tests that these ranks have finished
         self.launcher = launcher
-        self._device, self._continuous, self._settings = device, continuous, settings
+        self.device, self.continuous, self.settings = device, continuous, settings
         self._processes: list[Process] = []
-        self._logs: list[logs.Log] = []
+        self.logs: list[logs.Log] = []
         self._resources = contextlib.ExitStack()
         self._defaults: dict[str, str] = {}
 
@@ -95,15 +96,18 @@ class World:
                 except _StartOverdue as late:
                     self._clear_away()
                     overdue = judge.judge(self.size, [late.event])
-                    return Result(overdue, "", {}, (late.event,), vigil.terminated)
-            self._send(test)
+                    result = Result(overdue, "", {}, (late.event,), vigil.terminated)
+                    for extension in observer.extensions:
+                        extension.concluded(test, self, result)
+                    return result
+            self._send(test, observer)
             watch = self._watch(test.name, test.timeout, test.expected, observer, vigil)
-            watch.follow_test(starting, self._continuous)
-            verdict = self._judge(watch, test) if self._continuous else None
+            watch.follow_test(starting, self.continuous)
+            verdict = self._judge(watch, test) if self.continuous else None
             if verdict is None or not verdict.reusable:
                 self._stop(watch, whole=len(watch.finished) == self.size)
                 verdict = self._judge(watch, test)
-            return self._conclude(test.name, verdict, watch, observer, vigil)
+            return self._conclude(test.name, test, verdict, watch, observer, vigil)
 
     def close(self, name: str, observer: Observer) -> Result | None:
         """End ranks that have passed their tests. How they end has a verdict too."""
@@ -114,7 +118,7 @@ class World:
             watch = self._watch(name, None, None, observer, vigil)
             self._stop(watch, whole=True)
             verdict = judge.judge_ending(self.size, watch.events)
-            return self._conclude(name, verdict, watch, observer, vigil)
+            return self._conclude(name, None, verdict, watch, observer, vigil)
 
     def _ending_on_error(self) -> contextlib.ExitStack:
         def end(kind: object, *_: object) -> None:
@@ -129,7 +133,7 @@ class World:
         began = time.monotonic()
 
         def wait(source: Readable, process: Process) -> None:
-            deadline = began + self._settings.startup_timeout
+            deadline = began + self.settings.startup_timeout
             while not vigil.terminated and time.monotonic() < deadline:
                 if vigil.wait([source], deadline):
                     return
@@ -140,7 +144,7 @@ class World:
             raise _StartOverdue(Overdue(seconds, vigil.terminated, (sighting,)))
 
         self._processes = self.launcher.start(self.size, context, wait)
-        self._logs = [logs.Log(rank, process.log) for rank, process in enumerate(self._processes)]
+        self.logs = [logs.Log(rank, process.log) for rank, process in enumerate(self._processes)]
         folder = estate().keeper.path("world")
         os.mkdir(folder)
         self._resources.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -151,8 +155,8 @@ class World:
             "OMP_NUM_THREADS": str(threads),
         }
         bound = None if "OMP_NUM_THREADS" in context.environment else threads
-        seat = Seat(0, self.size, self._device, bound, folder, self._continuous, {})
-        seat = replace(seat, settings=asdict(self._settings))
+        seat = Seat(0, self.size, self.device, bound, folder, self.continuous, {})
+        seat = replace(seat, settings=asdict(self.settings))
         for rank, process in enumerate(self._processes):
             process.channel.send(replace(seat, rank=rank))
 
@@ -164,7 +168,8 @@ class World:
         holder.bind(("127.0.0.1", 0))
         return int(holder.getsockname()[1])
 
-    def _send(self, test: Test) -> None:
+    def _send(self, test: Test, observer: Observer) -> None:
+        calls = tuple(filter(None, (each.in_ranks(test, self) for each in observer.extensions)))
         sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.size))
         environment = {**self._defaults, **test.context.environment, **sizes}
         environment.pop("RANK", None), environment.pop("LOCAL_RANK", None)
@@ -173,7 +178,7 @@ class World:
         for process in self._processes:
             if process.context is not known:
                 known = process.context
-                command = Run(test.job, context.since(known), self._settings.seed)
+                command = Run(test.job, context.since(known), self.settings.seed, calls)
             process.channel.send(command)
             process.context = context
 
@@ -185,17 +190,17 @@ class World:
         observer: Observer,
         vigil: Vigil,
     ) -> Watch:
-        settings = self._settings
+        settings = self.settings
         limits = Limits(timeout or settings.timeout, settings.startup_timeout, settings.slow)
-        return Watch(name, self._processes, self._logs, limits, expected, observer, vigil)
+        return Watch(name, self._processes, self.logs, limits, expected, observer, vigil)
 
     def _judge(self, watch: Watch, test: Test) -> Verdict:
         return judge.judge(
             self.size,
             watch.events,
             test.expected,
-            continuous=self._continuous,
-            strict_leaks=self._settings.strict_leaks,
+            continuous=self.continuous,
+            strict_leaks=self.settings.strict_leaks,
         )
 
     def _stop(self, watch: Watch, whole: bool) -> None:
@@ -208,28 +213,38 @@ class World:
         watch.end()
 
     def _conclude(
-        self, name: str, verdict: Verdict, watch: Watch, observer: Observer, vigil: Vigil
+        self,
+        name: str,
+        test: Test | None,
+        verdict: Verdict,
+        watch: Watch,
+        observer: Observer,
+        vigil: Vigil,
     ) -> Result:
-        output = "".join(log.unshown() for log in self._logs)
+        output = "".join(log.unshown() for log in self.logs)
         if output:
             observer.show(output)
-        clipped = {log.rank for log in self._logs if log.clipped} | verdict.clipped
-        log_dir, paths = self._settings.log_dir, {}
+        clipped = {log.rank for log in self.logs if log.clipped} | verdict.clipped
+        log_dir, paths = self.settings.log_dir, {}
         if log_dir is not None or (clipped and verdict.outcome == "failed"):
             with contextlib.suppress(*[OSError] * (log_dir is None)):  # a read-only home
                 folder = logs.folder_for(name, log_dir)
                 paths = {
                     log.rank: log.save(folder)
-                    for log in self._logs
+                    for log in self.logs
                     if log_dir or log.rank in clipped
                 }
-        for log in self._logs:
+        pointers = {rank: path for rank, path in paths.items() if rank in clipped}
+        interrupted = vigil.terminated or watch.abandoned
+        result = Result(verdict, output, pointers, tuple(watch.events), interrupted)
+        for extension in observer.extensions:
+            extension.concluded(test, self, result)
+        self.history.append(name)
+        for log in self.logs:
             log.next_test()
         if self.over:
             self._clear_away()
-        pointers = {rank: path for rank, path in paths.items() if rank in clipped}
-        interrupted = vigil.terminated or watch.abandoned
-        return Result(verdict, output, pointers, tuple(watch.events), interrupted)
+        return result
 
     def _clear_away(self) -> None:
         self.over = True

@@ -133,7 +133,7 @@ class RankedTestCase(unittest.TestCase):
             return None
 
         if expected_failure(hardware_of(self), body, self):
-            test = unittest.expectedFailure(test)
+            unittest.expectedFailure(test)
         setattr(self, name, types.MethodType(test, self))
 
     @functools.cached_property

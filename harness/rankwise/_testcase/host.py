@@ -83,7 +83,11 @@ class Host(Observer):
             )
         return Recipe(self.base(), module, _SERVE)
 
-    def launcher(self, module: Call, context: Context) -> Launcher:
+    def launcher(self, module: Call, context: Context, mpi: bool = False) -> Launcher:
+        if mpi or _settings.current().launcher == "mpi":
+            from rankwise._launch.mpi import launcher
+
+            return launcher(self.recipe(module), context, _settings.current(), self.notify)
         fresh = _settings.current().start_method == "fresh"
         return estate().launcher(self.recipe(module), context, fresh, self.notify)
 

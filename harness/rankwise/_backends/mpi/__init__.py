@@ -1,0 +1,5 @@
+"""An MPI process group on mpi4py."""
+
+
+def install() -> None:
+    pass

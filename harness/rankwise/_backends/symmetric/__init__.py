@@ -1,0 +1,5 @@
+"""Symmetric memory on the CPU."""
+
+
+def install() -> None:
+    pass

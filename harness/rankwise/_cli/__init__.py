@@ -1,0 +1,42 @@
+"""The `rankwise` command. Each subcommand is a module here with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from rankwise._hardware import MissingHardware
+from rankwise._settings import UsageError
+
+_COMMANDS = {
+    "doctor": "say what this machine can run, and how to mend what it cannot",
+    "hunt": "rerun tests under seeded delays to expose a race",
+    "bisect": "find the earlier tests that make a test fail",
+    "quarantine": "check and import the list of disabled tests",
+    "repro": "rerun a failure from its bundle",
+    "report": "turn results into an HTML page or a Markdown summary",
+    "pool": "start, inspect or stop a remote execution cluster",
+    "worker": "join this machine to a pool",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser("rankwise", description="Multi-rank tests for PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        if arguments[:1] == [name]:  # the others stay unimported
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+    options = parser.parse_args(arguments)
+    # `bazel run` starts in the runfiles, but the user's paths are relative to their shell.
+    os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
+    try:
+        return int(module.run(options))
+    except (UsageError, MissingHardware) as error:
+        print(f"rankwise {options.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""pytest options for flaky tests."""

@@ -1,0 +1,1 @@
+"""pytest options for run records and repro bundles."""
