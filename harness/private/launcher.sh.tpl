@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Starts the test runner on the target's runtime.
+# Starts the test runner, or the command line, on the target's runtime.
 set -euo pipefail
 
 runfiles=${TEST_SRCDIR:-${RUNFILES_DIR:-$0.runfiles}}
@@ -51,9 +51,7 @@ done
 
 unset PYTHONHOME RUNFILES_MANIFEST_FILE RUNFILES_MANIFEST_ONLY
 export RUNFILES_DIR=$runfiles PATH=$runtime/bin:$PATH PYTHONPATH=$python_path$runfiles
-export PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1
-# However the script is started, a target never passes on another kind of hardware.
-export RANKWISE_DEVICE=%%hardware%%
+export PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1 %%exports%%
 if [[ -d $runtime/ssl ]]; then
   # OpenSSL and zoneinfo look for their data where the runtime was built.
   export SSL_CERT_FILE=${SSL_CERT_FILE:-$runtime/ssl/cacert.pem}
@@ -65,4 +63,4 @@ if [[ -n ${TEST_TOTAL_SHARDS:-} ]]; then
 fi
 
 cd "$runfiles"/%%workspace%%
-exec "$runtime/bin/python" -m rankwise._bazel %%sources%% -- "$@"
+exec "$runtime/bin/python" %%with_arguments%% "$@"

@@ -2,6 +2,7 @@
 
 load("//toolchains:hardware.bzl", "DEVICE_VARIABLES", "HARDWARE", "to_hardware")
 load("//toolchains:runtime.bzl", "RuntimeInfo")
+load(":launcher.bzl", "LAUNCHER_ATTRS", "quote", "repository_directory", "write_launcher", "write_script")
 load(":py_info.bzl", "python_library")
 
 visibility("//harness/...")
@@ -14,21 +15,8 @@ SETTINGS = {
     "RANKWISE_WORLD_SIZE": "world_size",
 }
 
-def _quote(text):
-    if all([character.isalnum() or character in "@%+=:,./-_" for character in text.elems()]) and text:
-        return text
-    return "'{}'".format(text.replace("'", "'\\''"))
-
-def _repository_directory(ctx, label):
-    return label.workspace_name or ctx.workspace_name
-
-def _runfiles_path(ctx, file):
-    if file.short_path.startswith("../"):
-        return file.short_path.removeprefix("../")
-    return "{}/{}".format(ctx.workspace_name, file.short_path)
-
 def _rerun_command(ctx):
-    label = _quote(str(ctx.label).lstrip("@") if not ctx.label.workspace_name else str(ctx.label))
+    label = quote(str(ctx.label).lstrip("@") if not ctx.label.workspace_name else str(ctx.label))
     if ctx.attr._harness.label.workspace_name:
         # Another repository need not have our wrapper or our configs.
         return "bazel test " + label
@@ -47,19 +35,9 @@ def _environment(ctx):
     environment["RANKWISE_RERUN"] = _rerun_command(ctx)
     return environment
 
-def _write_script(ctx, template, substitutions):
-    script = ctx.actions.declare_file(ctx.label.name)
-    ctx.actions.expand_template(
-        template = template,
-        output = script,
-        substitutions = {"%%{}%%".format(key): value for key, value in substitutions.items()},
-        is_executable = True,
-    )
-    return script
-
 def _distributed_test_impl(ctx):
     if not ctx.attr.runtime:
-        script = _write_script(ctx, ctx.file._refusal, {"message": _quote(ctx.attr.shortage)})
+        script = write_script(ctx, ctx.file._refusal, {"message": quote(ctx.attr.shortage)})
         return [DefaultInfo(executable = script)]
     if not ctx.files.srcs:
         fail("srcs holds no files; list the test files")
@@ -67,20 +45,15 @@ def _distributed_test_impl(ctx):
     runtime = ctx.attr.runtime[0][RuntimeInfo]
     libraries = [python_library(dep) for dep in ctx.attr.deps]
     sources = depset(transitive = [library.sources for library in libraries])
-    import_roots = depset(
-        [_repository_directory(ctx, ctx.attr._harness.label) + "/harness", ctx.workspace_name] +
+    import_roots = (
+        [ctx.workspace_name] +
         depset(transitive = [library.imports for library in libraries]).to_list() +
-        [_repository_directory(ctx, target.label) for target in [ctx] + ctx.attr.deps],
+        [repository_directory(ctx, target.label) for target in [ctx] + ctx.attr.deps]
     )
-    script = _write_script(ctx, ctx.file._launcher, {
-        "archive": _quote(_runfiles_path(ctx, runtime.archive)),
-        "digest": runtime.digest,
-        "hardware": ctx.attr.hardware,
-        "import_roots": " ".join([_quote(root) for root in import_roots.to_list()]),
-        "sources": " ".join([_quote(source.short_path) for source in ctx.files.srcs]),
-        "workspace": _quote(ctx.workspace_name),
-        "zstd": _quote(_runfiles_path(ctx, runtime.zstd)),
-    })
+    arguments = ["-m", "rankwise._bazel"] + [source.short_path for source in ctx.files.srcs] + ["--"]
+
+    # However the script is started, a target never passes on another kind of hardware.
+    script = write_launcher(ctx, runtime, import_roots, arguments, {"RANKWISE_DEVICE": ctx.attr.hardware})
     runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files._harness, sources).merge_all([
         target[DefaultInfo].default_runfiles
         for target in ctx.attr.runtime + ctx.attr.deps + ctx.attr.data
@@ -99,7 +72,7 @@ def _distributed_test_impl(ctx):
 distributed_test = rule(
     implementation = _distributed_test_impl,
     test = True,
-    attrs = {
+    attrs = LAUNCHER_ATTRS | {
         "data": attr.label_list(allow_files = True, cfg = to_hardware),
         "deps": attr.label_list(allow_files = [".py"], cfg = to_hardware),
         "env": attr.string_dict(),
@@ -115,8 +88,6 @@ distributed_test = rule(
         "shortage": attr.string(),
         "srcs": attr.label_list(allow_files = [".py"], mandatory = True),
         "world_size": attr.int(mandatory = True),
-        "_harness": attr.label(default = Label("//harness:rankwise")),
-        "_launcher": attr.label(default = Label(":launcher.sh.tpl"), allow_single_file = True),
         "_refusal": attr.label(default = Label(":refusal.sh.tpl"), allow_single_file = True),
     },
 )

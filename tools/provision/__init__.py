@@ -1,5 +1,13 @@
-"""Installs the locked environments of `third_party/locks` into the user's cache.
+"""Builds runtimes and the development environment from the locks in `third_party/locks`.
 
-This package runs on the host's Python and imports only the standard library, until
-`bootstrap` has installed the two installers that it drives: py-rattler and uv.
+It runs on the host's Python. The installer itself is part of the package, since pools need it too.
 """
+
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "harness"))
+
+from rankwise._provision import bootstrap, cache, install, locks
+
+__all__ = ["bootstrap", "cache", "install", "locks"]

@@ -1,4 +1,4 @@
-"""Solves `third_party/environments.toml` into the lock files. Needs Python 3.11."""
+"""Solves the `environments.toml` files into the lock files. Needs Python 3.11."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ _WHEEL_PLATFORM = "x86_64-manylinux_2_28"
 
 def main() -> None:
     specs = tomllib.loads((locks.CHECKOUT / "third_party/environments.toml").read_text())
-    environments = specs["environments"]
+    packaged = tomllib.loads((locks.PACKAGED / "environments.toml").read_text())["environments"]
+    environments = specs["environments"] | packaged
     parser = argparse.ArgumentParser("tools/lock", description="Regenerates the lock files.")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(environments)} (default: all)")
     parser.add_argument(
@@ -40,7 +41,8 @@ def main() -> None:
                 for key in ("conda", "pypi")
             }
             lock = _solve(spec | merged, options.skip_torch_index)
-            (locks.DIRECTORY / f"{name}.json").write_text(lock.dumps())
+            home = locks.PACKAGED if name in packaged else locks.DIRECTORY
+            (home / f"{name}.json").write_text(lock.dumps())
 
 
 def _solve(spec: dict[str, Any], skip_torch_index: bool) -> locks.Lock:
@@ -56,6 +58,8 @@ def _solve(spec: dict[str, Any], skip_torch_index: bool) -> locks.Lock:
         unhashed = [locks.Wheel("torch", pin.removeprefix("torch=="), [])]
     pins = [f"{wheel.name}=={wheel.version}" for wheel in base.pypi]
     wheels = _solve_wheels([*requirements, *pins], python, index)
+    if alone := spec.get("pypi_alone"):
+        wheels += _solve_wheels(alone, python, index, "--no-deps")
     # A noarch Python package from conda stands in for the wheel, if it is the same release.
     from_conda = {
         (re.sub(r"[_.]", "-", package.name), package.version)
@@ -99,7 +103,9 @@ def _solve_conda(specs: list[str]) -> list[locks.CondaPackage]:
     return sorted(packages, key=lambda package: package.name)
 
 
-def _solve_wheels(requirements: list[str], python: str, index: str | None) -> list[locks.Wheel]:
+def _solve_wheels(
+    requirements: list[str], python: str, index: str | None, *options: str
+) -> list[locks.Wheel]:
     solution = bootstrap.uv(
         "solving the wheels",
         *(
@@ -113,6 +119,7 @@ def _solve_wheels(requirements: list[str], python: str, index: str | None) -> li
         *("--python", sys.executable, f"--python-version={python}"),
         f"--python-platform={_WHEEL_PLATFORM}",
         *([f"--torch-backend={index}"] if index else []),
+        *options,
         stdin="\n".join(requirements),
     )
     return [

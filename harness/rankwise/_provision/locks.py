@@ -8,7 +8,9 @@ from pathlib import Path
 
 from .cache import ProvisionError
 
-CHECKOUT = Path(__file__).resolve().parents[2]
+CHECKOUT = Path(__file__).resolve().parents[3]
+# The first travels with the package. The second exists only in a checkout.
+PACKAGED = Path(__file__).resolve().parent / "packaged"
 DIRECTORY = CHECKOUT / "third_party/locks"
 
 
@@ -64,11 +66,11 @@ class Lock:
 
 def read(name: str) -> Lock:
     """Returns a lock that is fit to install."""
-    path = DIRECTORY / f"{name}.json"
-    if not path.is_file():
-        known = ", ".join(sorted(path.stem for path in DIRECTORY.glob("*.json")))
+    paths = {path.stem: path for home in (DIRECTORY, PACKAGED) for path in home.glob("*.json")}
+    if name not in paths:
+        known = ", ".join(sorted(paths))
         raise ProvisionError(f"there is no lock named {name!r}; choose from {known}")
-    data = json.loads(path.read_text())
+    data = json.loads(paths[name].read_text())
     lock = Lock(
         [CondaPackage(**package) for package in data["conda"]],
         [Wheel(**wheel) for wheel in data["pypi"]],

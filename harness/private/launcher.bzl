@@ -1,0 +1,54 @@
+"""Writes the scripts that start rankwise on a runtime."""
+
+visibility("//harness/...")
+
+LAUNCHER_ATTRS = {
+    "_harness": attr.label(default = Label("//harness:rankwise")),
+    "_launcher": attr.label(default = Label(":launcher.sh.tpl"), allow_single_file = True),
+}
+
+def quote(text):
+    if all([character.isalnum() or character in "@%+=:,./-_" for character in text.elems()]) and text:
+        return text
+    return "'{}'".format(text.replace("'", "'\\''"))
+
+def repository_directory(ctx, label):
+    return label.workspace_name or ctx.workspace_name
+
+def _runfiles_path(ctx, file):
+    if file.short_path.startswith("../"):
+        return file.short_path.removeprefix("../")
+    return "{}/{}".format(ctx.workspace_name, file.short_path)
+
+def write_script(ctx, template, substitutions):
+    """Returns the target's executable, filled in from a template."""
+    script = ctx.actions.declare_file(ctx.label.name)
+    ctx.actions.expand_template(
+        template = template,
+        output = script,
+        substitutions = {"%%{}%%".format(key): value for key, value in substitutions.items()},
+        is_executable = True,
+    )
+    return script
+
+def write_launcher(ctx, runtime, import_roots, arguments, exports = {}):
+    """Returns a script that runs `python ARGUMENTS "$@"` on the runtime.
+
+    Args:
+        ctx: The context of a rule that has LAUNCHER_ATTRS.
+        runtime: The RuntimeInfo.
+        import_roots: Directories of the runfiles to import from, besides rankwise's own.
+        arguments: Python's first arguments.
+        exports: Environment variables that no caller can override.
+    """
+    roots = depset([repository_directory(ctx, ctx.attr._harness.label) + "/harness"] + import_roots)
+    return write_script(ctx, ctx.file._launcher, {
+        "archive": quote(_runfiles_path(ctx, runtime.archive)),
+        "digest": runtime.digest,
+        "exports": " ".join([quote("{}={}".format(*item)) for item in exports.items()]),
+        "import_roots": " ".join([quote(root) for root in roots.to_list()]),
+        "workspace": quote(ctx.workspace_name),
+        "zstd": quote(_runfiles_path(ctx, runtime.zstd)),
+        # Last, since it holds file names, which may look like the placeholders above.
+        "with_arguments": " ".join([quote(argument) for argument in arguments]),
+    })
