@@ -6,15 +6,18 @@ import argparse
 import json
 from pathlib import Path
 
-from . import cache, runtime
+from . import cache, install, runtime
 
-parser = argparse.ArgumentParser(description="Exports a runtime into a Bazel repository.")
-parser.add_argument("hardware")
+parser = argparse.ArgumentParser(description="Fills a Bazel repository.")
+parser.add_argument("name", help="a hardware, for its runtime, or `compiler`")
 parser.add_argument("destination", type=Path)
 parser.add_argument("--override", default="")
 options = parser.parse_args()
 
 with cache.reporting_errors():
-    built, followed = runtime.select(options.hardware, options.override)
-    runtime.export(built, options.destination)
-    (options.destination / "followed.json").write_text(json.dumps(followed))
+    if options.name == "compiler":
+        runtime.export(install.environment("compiler"), options.destination / "unpacked")
+    else:
+        built, followed = runtime.select(options.name, options.override)
+        runtime.export(built, options.destination)
+        (options.destination / "followed.json").write_text(json.dumps(followed))
