@@ -1,0 +1,93 @@
+"""`rankwise quarantine`: check, import into, and rerun the list of disabled tests."""
+
+import argparse
+import dataclasses
+import datetime
+import os
+from pathlib import Path
+from typing import Any
+
+from rankwise._cli import _runs, hunt
+from rankwise._flakes import quarantine
+from rankwise._flakes.quarantine import FILE_NAME, Entry
+from rankwise._report.text import printable
+from rankwise._settings import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    check = actions.add_parser(
+        "check", help="list the entries; fail if any is expired or unmatched"
+    )
+    check.add_argument("tests", nargs="*", metavar="TEST", help="all the tests, as for pytest")
+    rerun = actions.add_parser("rerun", help="hunt in the quarantined tests; say which can return")
+    hunt.add_arguments(rerun, tests="*")
+    add = actions.add_parser("import", help="add the entries of PyTorch's disabled-tests JSON")
+    add.add_argument("json", type=Path, metavar="JSON")
+    add.add_argument("--expires", metavar="YYYY-MM-DD", help="expiry of the new entries")
+    for action in (check, rerun, add):
+        action.add_argument("--file", help=f"the quarantine file (default: {FILE_NAME})")
+    parser.set_defaults(passed_on=[])
+
+
+def run(options: argparse.Namespace) -> int:
+    if options.action == "import":
+        try:
+            expires = quarantine.date(options.expires or "")
+        except ValueError as error:
+            raise UsageError(f"--expires: {error}") from None
+        file = options.file or os.environ.get("RANKWISE_QUARANTINE") or FILE_NAME
+        return _import(options.json, Path(file), expires)
+    given = [f"--rankwise-quarantine={options.file}"] if options.file else []
+    if options.action == "rerun":
+        return hunt.run(options, "--rankwise-quarantined=only", *given)
+    if labels := list(filter(_runs.is_label, options.tests)):
+        raise UsageError(f"{labels[0]} is a label, and check needs every test: name their folders")
+    check = _Check()
+    arguments = ["-q", "--rankwise-quarantined=skip", *given, *options.passed_on, *options.tests]
+    _runs.pytest(arguments, check)
+    return check.exit_code
+
+
+class _Check:
+    """A pytest plugin that runs nothing, and reads out what the collection showed."""
+
+    exit_code = 2
+
+    def pytest_sessionstart(self, session: Any) -> None:
+        from rankwise._plugin.flakes import QUARANTINE
+
+        self._quarantine = session.config.stash[QUARANTINE]
+        self._quarantine.sees_everything = True
+
+    def pytest_runtestloop(self, session: Any) -> bool | None:
+        if session.testsfailed:
+            return None
+        if not self._quarantine.files:
+            print(f"rankwise quarantine: found no {FILE_NAME}; create one, or name it with --file")
+            return True
+        for entry in self._quarantine.entries:
+            print(printable(f"{entry.name}: {entry.why}"))
+        self.exit_code = int(bool(self._quarantine.flags))
+        return True
+
+
+def _key(entry: Entry) -> tuple[str, frozenset[str]]:
+    return entry.name, frozenset(entry.hardware)
+
+
+def _import(source: Path, file: Path, expires: datetime.date | None) -> int:
+    found = list(quarantine.from_pytorch(source))
+    known = set(map(_key, quarantine.read(file))) if file.exists() else set()
+    blocks, left_out = [], [reason for reason in found if isinstance(reason, str)]
+    for entry in found:
+        if isinstance(entry, Entry) and _key(entry) not in known:
+            known.add(_key(entry))
+            blocks.append(str(dataclasses.replace(entry, expires=expires)))
+    if blocks:
+        quarantine.append(file, blocks)
+    for reason in left_out:
+        print(printable(f"left out: {reason}"))
+    present = len(found) - len(blocks) - len(left_out)
+    print(f"{file}: {len(blocks)} added, {present} already there, {len(left_out)} left out")
+    return 0

@@ -1,0 +1,251 @@
+"""The pytest run behind `rankwise hunt`. Each test is reported once, when the hunt is over."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import shlex
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from rankwise import _settings
+from rankwise._flakes import causes, explore, rates, schedule, shrink
+from rankwise._flakes.schedule import Delay
+from rankwise._plugin.perturb import Perturber
+from rankwise._plugin.quarantine import RUNS
+from rankwise._plugin.records import BUNDLING
+from rankwise._plugin.reruns import Attempt, Trials
+from rankwise._report.text import printable
+from rankwise._supervisor.world import Test, World
+
+_REPLAYS = 5
+_SHRINK_SECONDS = 120.0  # for one cause
+_SHARE_OF_LIMIT = 0.1  # of a test's time limit, which its delays must not make it miss
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class _Cause:
+    signature: object
+    sample: Attempt
+    delays: list[Delay]
+    history: list[str]  # the tests before the sample on its ranks
+    count: int = 0
+    shrunk: bool = False
+    replays: tuple[int, int] | None = None  # how many failed, of how many
+
+
+@dataclass
+class _Record:
+    explorer: explore.Explorer
+    runs: int = 0
+    ranked: bool = False
+    latest: Attempt | None = None
+    causes: dict[object, _Cause] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> int:
+        return sum(cause.count for cause in self.causes.values())
+
+
+def _allowed(delays: Sequence[Delay], test: Test, world: World) -> list[Delay]:
+    limit = test.timeout or world.settings.timeout
+    return explore.within(list(delays), 1000 * limit * _SHARE_OF_LIMIT)
+
+
+def _discard(attempt: Attempt) -> None:
+    if attempt.bundle:
+        Path(attempt.bundle).unlink(missing_ok=True)
+
+
+class Hunt:
+    def __init__(self, runs: int | None, seconds: float | None, seed: int) -> None:
+        self._runs, self._seconds, self._seed = runs, seconds or math.inf, seed
+        self._records: dict[pytest.Item, _Record] = {}
+        self._shown_at = -math.inf
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        if session.testsfailed or session.config.option.collectonly or not session.items:
+            return None
+        self._config = config = session.config
+        self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
+        self._trials, self._perturber = Trials(config), Perturber(config)
+        if os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR"):
+            # Bazel would keep a folder of logs for every run. A bundle holds those that matter.
+            _settings.use(dataclasses.replace(_settings.current(), log_dir=None))
+        for item in session.items:
+            self._records[item] = _Record(explore.Explorer(self._seed, item.nodeid))
+        try:
+            self._search(session.items)
+            deadline = time.monotonic() + self._seconds
+            for record in self._records.values():
+                for cause in record.causes.values():
+                    self._explain(cause, min(deadline, time.monotonic() + _SHRINK_SECONDS))
+        finally:
+            self._say("")
+            self._publish()
+        return True
+
+    def _say(self, text: str, passing: bool = False) -> None:
+        """A `passing` line is replaced by the next on a terminal, and rare elsewhere."""
+        if self._terminal.isatty():
+            self._terminal.write(f"\r\x1b[K{text}" + "\n" * bool(text and not passing), flush=True)
+        elif text and not (passing and time.monotonic() < self._shown_at + 5):
+            self._shown_at = time.monotonic()
+            self._terminal.write(f"{text}\n", flush=True)
+
+    def _search(self, items: Sequence[pytest.Item]) -> None:
+        """A run goes through the tests in order, so a class's ranks never see a test twice."""
+        began = time.monotonic()
+        self._say(f"hunting in {len(items)} test{'s' * (len(items) != 1)} with --seed {self._seed}")
+        for run in itertools.islice(itertools.count(1), self._runs):
+            for item, nextitem in zip(items, [*items[1:], None], strict=True):
+                last = run > 1 and time.monotonic() - began >= self._seconds
+                self._try(item, None if last else nextitem, run)
+                failures = sum(record.failures for record in self._records.values())
+                count = f"{run}/{self._runs}" if self._runs else run
+                self._say(f"run {count}: {failures} failed, {time.monotonic() - began:.0f} s", True)
+                if last:
+                    return
+            nothing_runs = not any(record.runs for record in self._records.values())
+            if nothing_runs or time.monotonic() - began >= self._seconds:
+                return
+
+    def _try(self, item: pytest.Item, nextitem: pytest.Item | None, run: int) -> None:
+        record, perturber = self._records[item], self._perturber
+        perturber.survey = record.explorer.wants_survey
+        perturber.choose = lambda test, world: _allowed(
+            record.explorer.draw(world.size), test, world
+        )
+        attempt = self._trials.one(item, nextitem)
+        record.explorer.learn(perturber.points)
+        record.ranked |= perturber.result is not None
+        if not (attempt.skipped and record.runs):
+            record.latest = attempt
+        record.runs += not attempt.skipped
+        if not attempt.failed:
+            return
+        signature = self._signature(attempt)
+        if signature in record.causes:
+            _discard(attempt)
+        else:
+            cause = _Cause(signature, attempt, perturber.taken, perturber.history)
+            record.causes[signature] = cause
+            self._say(printable(f"run {run}: {item.nodeid}: {attempt.headline}"))
+        record.causes[signature].count += 1
+
+    def _signature(self, attempt: Attempt) -> object:
+        result = self._perturber.result
+        if result is not None and result.verdict.causes:
+            first = result.verdict.causes[0]
+            return causes.signature(first.summary, first.detail)
+        return causes.signature(attempt.headline)
+
+    def _replay(
+        self, cause: _Cause, items: Sequence[pytest.Item], deadline: float, delays: Sequence[Delay]
+    ) -> Attempt | None:
+        """The attempt at the last of `items`, if it failed for this cause."""
+        if time.monotonic() >= deadline:
+            raise _OutOfTime
+        name = cause.sample.item.nodeid
+        self._say("shrinking" + "." * (int(time.monotonic()) % 4), True)
+        self._perturber.survey = False
+        self._perturber.choose = lambda test, world: (
+            _allowed(delays, test, world) if test.name == name else []
+        )
+        *others, attempt = self._trials.series(items)
+        same = attempt.failed and self._signature(attempt) == cause.signature
+        for unwanted in others if same else [*others, attempt]:
+            _discard(unwanted)
+        return attempt if same else None
+
+    def _explain(self, cause: _Cause, deadline: float) -> None:
+        """Shrink the cause's delays, and take as its sample a failure under those alone."""
+        target = cause.sample.item
+        if not self._records[target].ranked:
+            return
+        earlier = [item for item in self._records if item.nodeid in cause.history]
+        with contextlib.suppress(_OutOfTime):
+            for items in [[target], [*earlier, target]] if earlier else [[target]]:
+                replay = functools.partial(self._replay, cause, items, deadline)
+                self._config.stash[BUNDLING] = False
+                delays = shrink.delays_that_matter(cause.delays, replay)
+                if delays is not None:
+                    break
+            self._config.stash[BUNDLING] = True
+            for tried in range(1, _REPLAYS + 1):
+                failed = cause.replays[0] if cause.replays else 0
+                if attempt := replay(cause.delays if delays is None else delays):
+                    _discard(cause.sample)
+                    cause.sample, cause.delays = attempt, self._perturber.taken
+                    cause.history, cause.shrunk = self._perturber.history, delays is not None
+                cause.replays = (failed + bool(attempt), tried)
+
+    def _publish(self) -> None:
+        for record in self._records.values():
+            samples = [cause.sample for cause in record.causes.values()]
+            if shown := samples[0] if samples else record.latest:
+                shown.label(RUNS, f"{record.runs - record.failures}/{record.runs}")
+                shown.publish()
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._records and not session.exitstatus and not self._tried():
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+
+    def _tried(self) -> dict[pytest.Item, _Record]:
+        return {item: record for item, record in self._records.items() if record.runs}
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if not self._records:
+            return
+        terminalreporter.section(f"hunt with --seed {self._seed}")
+        records = sorted(self._records.items(), key=lambda pair: bool(pair[1].causes))
+        for item, record in records:
+            for line in _account(item, record):
+                terminalreporter.line(printable(line), red=bool(record.causes))
+        if not self._tried():
+            terminalreporter.line("No test ran, so this hunt shows nothing.", red=True)
+
+
+def _account(item: pytest.Item, record: _Record) -> list[str]:
+    if not record.runs:
+        return [f"{item.nodeid}: {'skipped' if record.latest else 'not run'}"]
+    plain = "" if record.ranked else "; it started no ranks, so nothing was delayed"
+    lines = [f"{item.nodeid}: {rates.describe(record.failures, record.runs)}{plain}"]
+    for cause in sorted(record.causes.values(), key=lambda cause: -cause.count):
+        lines.append(f"  {cause.count} x {cause.sample.headline}")
+        lines += [f"    {line}" for line in _explanation(cause)]
+    return lines
+
+
+def _explanation(cause: _Cause) -> list[str]:
+    lines = []
+    lengths = ", ".join(f"{delay.ms:g} ms" for delay in cause.delays)
+    if cause.shrunk and cause.delays:
+        lines.append(f"fails when {schedule.describe(cause.delays)} (by {lengths})")
+    elif cause.shrunk:
+        lines.append("fails with no delay at all")
+    elif cause.delays:
+        lines.append("not narrowed down; it failed with these delays, which may not be to blame:")
+        lines += [f"  {delay}" for delay in cause.delays]
+    if cause.shrunk and cause.history:
+        command = shlex.join(["rankwise", "bisect", cause.sample.item.nodeid])
+        lines.append(f"only after earlier tests on the same ranks; to find which: {command}")
+    if cause.replays:
+        lines.append("came back in {} of {} replays".format(*cause.replays))
+    if bundle := cause.sample.bundle:
+        # Under Bazel the path lies in a sandbox or on a worker, and the command says where it went.
+        inside = "TEST_UNDECLARED_OUTPUTS_DIR" in os.environ
+        lines.append(f"bundle: {os.path.basename(bundle) if inside else bundle}")
+    return lines

@@ -1,0 +1,189 @@
+"""Applies quarantine files to a pytest run, and says what they did."""
+
+import os
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from rankwise import _settings
+from rankwise._flakes import quarantine
+from rankwise._flakes.quarantine import Entry
+from rankwise._hardware import KINDS
+from rankwise._plugin.reruns import FLAKY, property_of
+from rankwise._report.text import printable
+
+QUARANTINED = "rankwise_quarantined"  # the user property that holds the entry's place and reason
+RUNS = "rankwise_runs"  # "passed/tried", on a report that stands for all the runs of a hunt
+EXEMPT = pytest.StashKey[bool]()  # on an item that must run, whatever the files say
+
+
+def _inside(node: pytest.Item | pytest.Collector) -> str:
+    return "".join(node.nodeid.partition("::")[1:])
+
+
+def _hardware(item: pytest.Item) -> str:
+    """A device-generic class runs on the device that it was instantiated for."""
+    kind = getattr(getattr(item, "cls", None), "device_type", None)
+    return kind if isinstance(kind, str) and kind in KINDS else _settings.current().device
+
+
+class Quarantine:
+    def __init__(self, config: pytest.Config, file: str | None, mode: str) -> None:
+        self.flags: list[str] = []  # entries that need attention
+        self.sees_everything = False  # the caller's word that no test lies outside this run
+        self._config, self._mode = config, mode
+        self._given = Path(os.path.abspath(config.invocation_params.dir / file)) if file else None
+        self.files: dict[Path, list[Entry]] = {}
+        self._folders: dict[Path, list[Entry]] = {}
+        self._children: dict[pytest.Collector, list[pytest.Item | pytest.Collector]] = {}
+        self._elsewhere = 0
+        self._entries_for(config.rootpath)  # so that a mistake shows before the slow imports
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for entries in self.files.values() for entry in entries]
+
+    def _entries_for(self, folder: Path) -> list[Entry]:
+        """Like conftest.py, a file serves the tests in its folder and below."""
+        if folder not in self._folders:
+            file, root = self._given or folder / quarantine.FILE_NAME, self._config.rootpath
+            if file not in self.files and (self._given or os.path.lexists(file)):
+                try:
+                    self.files[file] = quarantine.read(file)
+                except _settings.UsageError as error:
+                    raise pytest.UsageError(printable(str(error))) from None
+            climbs = not self._given and root in folder.parents
+            above = self._entries_for(folder.parent) if climbs else []
+            self._folders[folder] = self.files.get(file, []) + above
+        return self._folders[folder]
+
+    def _paths(self, entry: Entry) -> list[Path]:
+        bases = (entry.file.parent, self._config.rootpath)
+        return [Path(os.path.normpath(base / entry.path)) for base in bases]
+
+    def _matching(self, item: pytest.Item) -> Iterator[Entry]:
+        inside = _inside(item)
+        for entry in self._entries_for(item.path.parent):
+            if entry.means(inside) and (not entry.path or item.path in self._paths(entry)):
+                yield entry
+
+    def _place(self, entry: Entry) -> str:
+        return f"{os.path.relpath(entry.file, self._config.invocation_params.dir)}:{entry.line}"
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        """These reports list a file's tests in full, even when the command names only one."""
+        report = yield
+        if report.passed and not isinstance(collector, pytest.Session):
+            self._children[collector] = list(report.result)
+        elif not report.passed:
+            self._children[collector] = []
+        return report
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        kept = []
+        for item in items:
+            entries = [e for e in self._matching(item) if _hardware(item) in (e.hardware or KINDS)]
+            if entries and EXEMPT not in item.stash:
+                why = printable(f"({self._place(entries[0])}): {entries[0].why}")
+                item.user_properties.append((QUARANTINED, why))
+                if self._mode == "skip":
+                    item.add_marker(pytest.mark.skip(reason=f"quarantined {why}"), append=False)
+            if entries or self._mode != "only":
+                kept.append(item)
+        if len(kept) < len(items):
+            chosen = set(kept)
+            self._config.hook.pytest_deselected(items=[i for i in items if i not in chosen])
+            items[:] = kept
+        self._flag()
+
+    def _flag(self) -> None:
+        nodes = [node for children in self._children.values() for node in children]
+        tests = [node for node in nodes if isinstance(node, pytest.Item)]
+        matched = {entry for test in tests for entry in self._matching(test)}
+        for entry in self.entries:
+            if entry.expired:
+                self.flags.append(
+                    f"EXPIRED {self._place(entry)}: {entry.name} was due on {entry.expires}; "
+                    "rerun it, then remove the entry or give it a new date"
+                )
+            if entry in matched:
+                continue
+            if self.sees_everything or self._is_gone(entry, nodes):
+                self.flags.append(
+                    f"UNMATCHED {self._place(entry)}: no test is named {entry.name}; "
+                    "correct or remove the entry"
+                )
+            else:
+                self._elsewhere += 1
+        if (output := getattr(self._config, "workeroutput", None)) is not None:
+            output["rankwise_quarantine"] = (self.flags, self._elsewhere)
+
+    def _is_gone(self, entry: Entry, nodes: list[pytest.Item | pytest.Collector]) -> bool:
+        """Whether this run has seen every place in which the entry's test could be."""
+        unopened = [
+            node
+            for node in nodes
+            if isinstance(node, pytest.File | pytest.Class) and not self._children.get(node)
+        ]
+        if entry.path:
+            paths = self._paths(entry)
+            if not any(map(os.path.exists, paths)):
+                # Bazel shows a test only the files of its own target.
+                return "TEST_SRCDIR" not in os.environ
+            opened = (c for c, found in self._children.items() if found and c.path in paths)
+            hidden = (
+                node.path in paths and f"{entry.inside}::".startswith(f"{_inside(node)}::")
+                for node in unopened
+            )
+            return any(opened) and not any(hidden)
+        classes = [n for n in nodes if isinstance(n, pytest.Class) and entry.means_class(n.name)]
+        if classes:
+            return not any(cls in unopened for cls in classes)
+        return self._covers(self._config.rootpath if self._given else entry.file.parent)
+
+    def _covers(self, folder: Path) -> bool:
+        if self._config.args_source is not pytest.Config.ArgsSource.ARGS:
+            return True
+        start = self._config.invocation_params.dir
+        return any(folder.is_relative_to(os.path.abspath(start / a)) for a in self._config.args)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        """Under xdist, only the workers collect."""
+        if found := getattr(node, "workeroutput", {}).get("rankwise_quarantine"):
+            self.flags, self._elsewhere = found
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        tests: dict[str, list[pytest.TestReport]] = {}
+        for reports in terminalreporter.stats.values():
+            for report in reports:
+                if isinstance(report, pytest.TestReport) and property_of(report, QUARANTINED):
+                    tests.setdefault(report.nodeid, []).append(report)
+        lines = [
+            f"{self._status(name, reports)} {property_of(reports[0], QUARANTINED)}"
+            for name, reports in sorted(tests.items())
+        ]
+        if self._elsewhere:
+            lines.append(f"Entries that match no test of this run: {self._elsewhere}")
+        if lines or self.flags:
+            terminalreporter.section("quarantine", yellow=True)
+            for line in (*lines, *self.flags):
+                terminalreporter.line(printable(line), yellow=line in self.flags)
+
+    def _status(self, name: str, reports: list[pytest.TestReport]) -> str:
+        if self._mode != "only":
+            return f"QUARANTINED {name}" + ", but run" * (self._mode == "run")
+        calls = [r for r in reports if r.when == "call" and (r.passed or hasattr(r, "wasxfail"))]
+        passed = sum(not property_of(report, FLAKY) for report in calls)
+        tried = len(calls) + sum(r.failed and r.when != "teardown" for r in reports)
+        if hunted := property_of(reports[0], RUNS):
+            passed, tried = map(int, hunted.split("/"))
+        if not tried:
+            return f"STAYS {name}: it was skipped, so nothing is known"
+        sound = passed == tried and not any(report.failed for report in reports)
+        return f"{'CAN RETURN' if sound else 'STAYS'} {name}: passed {passed} of {tried}"
