@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from rankwise._testcase.isolated import MultiProcessTestCase
     from rankwise._testcase.mpi import MPITestCase
     from rankwise._testcase.parameters import parametrize
+    from rankwise._testcase.world import World
 
 __all__ = [
     "MPITestCase",
     "MultiProcContinuousTest",
     "MultiProcessTestCase",
+    "World",
     "expect_exit",
     "expect_failure",
     "isolated",
@@ -32,6 +34,7 @@ _HOMES = {
     "MPITestCase": "_testcase.mpi",
     "MultiProcContinuousTest": "_testcase.continuous",
     "MultiProcessTestCase": "_testcase.isolated",
+    "World": "_testcase.world",
     "parametrize": "_testcase.parameters",
     "register_state": "_rank.guard",
 }

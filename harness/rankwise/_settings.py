@@ -58,6 +58,7 @@ class Settings:
     timeout: float = _setting(300.0, seconds, "seconds that a test may take")
     startup_timeout: float = _setting(120.0, seconds, "seconds that ranks may take to import")
     slow: float = _setting(30.0, seconds, "seconds before a test is announced as SLOW")
+    adopt: bool = _setting(False, flag, "also run tests built on PyTorch's own base classes")
     strict_leaks: bool = _setting(False, flag, "fail a test that leaves state behind")
     start_method: str = _setting(
         "fork", _choice("fork", "fresh"), "fork ranks from a template, or start fresh interpreters"

@@ -196,7 +196,12 @@ def _leaks(finished: list[Finished]) -> list[str]:
 
 
 def loose_ends(events: Sequence[Record]) -> list[str]:
-    return unmatched({event.rank: event.tallies for event in _only(Finished, events)})
+    finished = _only(Finished, events)
+    found = unmatched({event.rank: event.tallies for event in finished})
+    most = max((event.groups_made for event in finished), default=0)
+    if behind := [event.rank for event in finished if event.groups_made < most]:
+        found.append(f"a call of new_group was not made on {words.ranks(behind)}")
+    return found
 
 
 def judge(

@@ -15,6 +15,9 @@ board: Board | None = None
 # Each is called with "issue" before an operation is issued, and "wait" and "done" around a wait.
 listeners: list[Callable[[str, Operation], None]] = []
 blocked: dict[int, Operation] = {}  # by thread
+# What a backend written in Python has issued and not completed, by a key of its choice.
+unfinished: dict[int, Operation] = {}
+pollers: set[int] = set()  # threads that do nothing but advance those operations
 _open: dict[Group, "Book"] = {}
 _retired: deque[Tally] = deque(maxlen=_RETIRED)
 

@@ -32,6 +32,7 @@ class Problem(Event):
     within: str = ""  # a thread or a subtest
     truncated: bool = False
     misuse: bool = False  # the test could not run as written, so no failure of it is "expected"
+    ancestry: tuple[str, ...] = ()  # the names of the exception's class and its bases
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Finished(Event):
     changes: tuple[Change, ...] = ()
     tallies: tuple[Tally, ...] = ()
     imported: tuple[str, ...] = ()
+    groups_made: int = 0  # torch names a new group by this count, so ranks must agree on it
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Load(wire.Record):
 class Loaded(wire.Record):
     variables: tuple[str, ...]  # those that the imports read
     hazard: str | None
+    imported: tuple[str, ...] = ()  # what its parent could import for the next template
 
 
 def _load(load: Load) -> BaseException | None:
@@ -56,11 +57,11 @@ def _load(load: Load) -> BaseException | None:
     return None
 
 
-def _describe(error: BaseException | None) -> Loaded:
+def _describe(error: BaseException | None, known: int) -> Loaded:
     if error is not None:
         traceback.print_exception(error)
     hazard = canary.hazard() if error is None else f"an import raised {type(error).__name__}"
-    return Loaded(tuple(imports.variables_read), hazard)
+    return Loaded(imports.variables_read(), hazard, imports.heavy_since(known))
 
 
 def _preload(request: Request) -> Any:
@@ -69,7 +70,7 @@ def _preload(request: Request) -> Any:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
     gc.freeze()
-    return wire.encode(_describe(None))
+    return wire.encode(_describe(None, len(sys.modules)))
 
 
 def _template(fds: Sequence[int]) -> NoReturn:
@@ -78,7 +79,8 @@ def _template(fds: Sequence[int]) -> NoReturn:
         load: Load | None = channel.receive()
         if load is None:
             os._exit(0)
-        channel.send(_describe(_load(load)))
+        known = len(sys.modules) if "torch" in sys.modules else sys.maxsize
+        channel.send(_describe(_load(load), known))
     birth = Nursery(control).serve(_preload)
     if birth is None:
         imports.finalize()

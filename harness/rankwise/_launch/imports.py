@@ -8,23 +8,54 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 _REMOVERS = (shutil.rmtree, os.remove, os.unlink, os.rmdir, tempfile.TemporaryDirectory.cleanup)
 _FINALIZERS: dict[Any, Any] = weakref.finalize._registry  # type: ignore[attr-defined]
 
-variables_read: set[str] = set()
+EVERY_VARIABLE = "="
+
+readers: dict[str, set[str]] = {}  # for each variable that was read, the files that read it
+test_module: ModuleType | None = None  # in a template and its ranks
+
+
+def variables_read() -> tuple[str, ...]:
+    return tuple(name for name, files in readers.items() if files)
+
+
+def heavy_since(count: int) -> tuple[str, ...]:
+    """Of the modules imported after the first `count`, those that a template may import for all."""
+    names = list(sys.modules)[count:] if len(sys.modules) > count else []
+    return tuple(n for n in names if n.startswith(("torch.", "sympy")) and "._internal" not in n)
+
+
+def _reader() -> tuple[str, bool]:
+    """The file that is reading the environment, and whether it is reading all of it."""
+    frame, whole = sys._getframe(2), False
+    while frame.f_back and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        whole = whole or frame.f_code.co_name in ("copy", "__iter__")
+        frame = frame.f_back
+    return frame.f_code.co_filename, whole
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
     """Note each environment variable that is read, and tie temporary files to this process."""
     environ: Any = type(os.environ)
-    get, register = environ.__getitem__, atexit.register
+    get, walk, register = environ.__getitem__, environ.__iter__, atexit.register
 
     def noting_get(self: object, name: Any) -> Any:
-        variables_read.add(os.fsdecode(name))
+        file, whole = _reader()
+        if not whole:
+            readers.setdefault(os.fsdecode(name), set()).add(file)
         return get(self, name)
+
+    def noting_walk(self: object) -> Any:
+        # Libraries copy the environment for their subprocesses. A test file may be searching it.
+        if not (file := _reader()[0]).startswith((sys.prefix, sys.base_prefix, "<")):
+            readers.setdefault(EVERY_VARIABLE, set()).add(file)
+        return walk(self)
 
     def owning_register(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if getattr(function, "__func__", function) in _REMOVERS:
@@ -32,11 +63,12 @@ def watched() -> Iterator[None]:
             return function
         return register(function, *args, **kwargs)
 
-    environ.__getitem__, atexit.register = noting_get, owning_register
+    environ.__getitem__, environ.__iter__ = noting_get, noting_walk
+    atexit.register = owning_register  # type: ignore[assignment]
     try:
         yield
     finally:
-        environ.__getitem__, atexit.register = get, register
+        environ.__getitem__, environ.__iter__, atexit.register = get, walk, register
 
 
 def disown() -> None:

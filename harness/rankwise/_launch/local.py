@@ -10,6 +10,7 @@ from rankwise._events.commands import Call, Context
 from rankwise._launch import tree
 from rankwise._launch.child import Load
 from rankwise._launch.client import Keeper
+from rankwise._launch.imports import EVERY_VARIABLE
 from rankwise._launch.process import Process, Recipe, Waiter
 from rankwise._launch.templates import SINGLE_THREADED, Template, interpreter, same_imports
 
@@ -87,7 +88,7 @@ class LocalLauncher:
         self._forks = not fresh
         self._preloads = True
         # Unknown, for interpreters that no template preceded: any change then counts.
-        self._variables: Collection[str] | None = None
+        self._variables: Collection[str] = (EVERY_VARIABLE,)
         self._spares: list[Process] = []
         self._started: list[Process] = []
 
@@ -96,10 +97,7 @@ class LocalLauncher:
         return any(not process.channel.ended for process in self._started)
 
     def fits(self, context: Context) -> bool:
-        variables = self._variables
-        if variables is None:
-            variables = {*context.environment, *self._context.environment}
-        return same_imports(self._context, context, variables)
+        return same_imports(self._context, context, self._variables)
 
     def start(self, size: int, context: Context, wait: Waiter) -> list[Process]:
         if self._forks:
@@ -128,6 +126,7 @@ class LocalLauncher:
             hazard = self._template.hazard(wait)
             self._variables = self._template.variables
             if hazard is None and self._template.fits(context):
+                self._estate.imported.update(dict.fromkeys(self._template.imported))
                 return
             preloaded = bool(self._template.preloaded)
             self._drop_template()

@@ -9,6 +9,7 @@ from rankwise._events import wire
 from rankwise._events.commands import Call, Context
 from rankwise._launch.child import Load, Loaded
 from rankwise._launch.client import Keeper, Lifeline, Remote, datagram_pair, python
+from rankwise._launch.imports import EVERY_VARIABLE
 from rankwise._launch.process import Process, Waiter
 
 # Reads from Python are observed. These are the variables that native code reads, unseen, while it
@@ -18,6 +19,7 @@ _READ_NATIVELY = re.compile(
     r"(TORCH|PYTORCH|ATEN|C10|CAFFE2|GLOG|OMP|GOMP|KMP|MKL|OPENBLAS|DNNL|ONEDNN|LD|LC|MALLOC)_"
     r"|(?!PYTHONPATH$|PYTHONBREAKPOINT$)PYTHON|(LANG|TZ|GLIBC_TUNABLES)$"
 )
+_MOST_MODULES = 1000  # in one request, which must fit a datagram
 _CHANGES_EVERY_TEST = "PYTEST_CURRENT_TEST"
 
 # With one thread, kernels that run at import start no pool. Each rank raises its own count.
@@ -32,6 +34,8 @@ def interpreter(call: str) -> list[str]:
 def same_imports(then: Context, now: Context, variables: Collection[str]) -> bool:
     """Whether imports that read `variables` would do the same now as they did then."""
     changed = now.since(then).environment.keys() - {_CHANGES_EVERY_TEST}
+    if changed and EVERY_VARIABLE in variables:
+        return False
     return not any(name in variables or _READ_NATIVELY.match(name) for name in changed)
 
 
@@ -61,6 +65,7 @@ class Template(Remote):
         self.steps = steps
         self.preloaded: set[str] = set(parent.preloaded if parent else ())
         self.variables: frozenset[str] = frozenset()
+        self.imported: tuple[str, ...] = ()
         self._keeper = keeper
         self._loaded: Loaded | None = None
         self._preloading: Lifeline | None = None
@@ -83,6 +88,7 @@ class Template(Remote):
         while self._loaded is None:
             wait(channel, self.process)
             self._loaded = next(iter(channel.drain()), died if channel.ended else None)
+        self.imported = self.imported or self._loaded.imported
         if self._preloading is not None:
             while not self._preloading.poll():
                 wait(self._preloading, self.process)
@@ -96,7 +102,7 @@ class Template(Remote):
 
     def preload(self, modules: Collection[str]) -> bool:
         """Begin to import those of `modules` that are new, and say whether any were."""
-        new = [name for name in modules if name not in self.preloaded][:1000]
+        new = [name for name in modules if name not in self.preloaded][:_MOST_MODULES]
         if new and self._preloading is None:
             self.preloaded.update(new)
             self._preloading = self.ask("preload", modules=new)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import glob
 import os
 import signal
 import time
@@ -102,7 +101,9 @@ def end_descendants(reap: Callable[[], None], spared: Collection[int] = ()) -> N
 
 
 def remove_shared_memory(pid: int) -> None:
-    """Unlink the tensors that a dead process shared by name; their manager dies with it."""
-    for path in glob.glob(f"/dev/shm/torch_{pid}_*"):
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+    """Unlink what a dead process had in /dev/shm: torch's shared tensors, and OpenMP's marker."""
+    owned = (f"torch_{pid}_", f"__KMP_REGISTERED_LIB_{pid}_")
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/dev/shm"):
+            if name.startswith(owned):
+                os.unlink(f"/dev/shm/{name}")

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import sys
+import unittest
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,12 +15,14 @@ from rankwise import _settings
 if TYPE_CHECKING:
     from rankwise._plugin.host import PytestHost
 
-pytest_plugins = ["rankwise._plugin.flakes", "rankwise._plugin.records"]
+pytest_plugins = [f"{__name__}.{part}" for part in ("marks", "flakes", "records")]
 
 LEAK = "rankwise_leak"  # the name of the property that a leaking test's reports carry
+IN_TEMPLATE = pytest.StashKey[bool]()  # set where a session only collects, for its ranks
+_NOT_ADOPTED = "rankwise_not_adopted"
 _HOST = pytest.StashKey["PytestHost"]()
 _OPTIONS = [field for field in dataclasses.fields(_settings.Settings) if field.metadata["help"]]
-_USES_RANKS = re.compile(rb"^\s*(from|import) rankwise\b", re.MULTILINE)
+_USES_RANKS = re.compile(rb"^\s*(from|import) rankwise\b|\bmark\.ranks\b", re.MULTILINE)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -61,10 +64,46 @@ def host_of(config: pytest.Config) -> "PytestHost":
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> None:
     """Let the template import torch while pytest does the same, not after it."""
     config = parent.config
-    if _HOST not in config.stash and not config.option.collectonly:
-        with module_path.open("rb") as source:
-            if _USES_RANKS.search(source.read(1 << 16)):
-                host_of(config).warm_up()
+    if _HOST in config.stash or IN_TEMPLATE in config.stash or config.option.collectonly:
+        return
+    with module_path.open("rb") as source:
+        if _settings.current().adopt or _USES_RANKS.search(source.read(1 << 16)):
+            host_of(config).warm_up()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
+    stock = sys.modules.get("torch.testing._internal.common_distributed")
+    if stock and _settings.current().adopt and IN_TEMPLATE not in collector.config.stash:
+        from rankwise._testcase import adopt
+
+        adopt.take_over(stock)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if IN_TEMPLATE in item.config.stash or not isinstance(item, pytest.Function):
+        return
+    from rankwise._plugin import marks
+
+    if isinstance(item.instance, unittest.TestCase):
+        _check_class(item)
+    elif wanted := marks.ranks_of(item, item.fixturenames):
+        from rankwise._plugin import functions
+
+        host = host_of(item.config)
+        host.item = item
+        functions.send_to_ranks(item, wanted, host)
+
+
+def _check_class(item: pytest.Function) -> None:
+    if item.get_closest_marker("ranks") and not hasattr(item.cls, "MAIN_PROCESS_RANK"):
+        raise _settings.UsageError(
+            "the ranks mark cannot run a unittest.TestCase: derive from MultiProcessTestCase"
+        )
+    adopt = sys.modules.get("rankwise._testcase.adopt")
+    if adopt and _settings.current().adopt and (why := adopt.obstacle(item.cls)):
+        item.user_properties.append((_NOT_ADOPTED, f"{item.cls.__name__}: {why}"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -99,6 +138,9 @@ def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, Any] 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
     reports = [report for group in terminalreporter.stats.values() for report in group]
+    properties = (pair for report in reports for pair in getattr(report, "user_properties", ()))
+    for why in sorted({pair[1] for pair in properties if pair[0] == _NOT_ADOPTED}):
+        terminalreporter.line(f"rankwise left this class to PyTorch's harness: {why}", yellow=True)
     if leaks := [f"LEAK {r.nodeid}: {what}" for r in reports if (what := _leak(r))]:
         terminalreporter.section("state left behind", yellow=True)
         for line in leaks:

@@ -15,7 +15,8 @@ from rankwise import _settings
 from rankwise._events.commands import Call
 from rankwise._hardware import MissingHardware
 from rankwise._launch import local
-from rankwise._plugin import LEAK, given_options, mirror
+from rankwise._plugin import LEAK, given_options, mirror, relays, xfail
+from rankwise._supervisor.world import Result
 from rankwise._testcase import expectations, host
 from rankwise._testcase.host import Host, RankFailure
 
@@ -28,6 +29,7 @@ class PytestHost(Host):
         self._config = config
         self._mirror = mirror.describe(config)
         self._excuse: str | None = None
+        self.extensions += [relays.Warnings(self), relays.Coverage()]
         self._outer, host.current = host.current, self
         config.add_cleanup(self._close)
 
@@ -66,9 +68,20 @@ class PytestHost(Host):
             words.append(_settings.option(setting) + ("" if setting in flags else f"={value}"))
         return shlex.join(words)
 
+    def settle(self, name: str, result: Result, case: unittest.TestCase | None = None) -> None:
+        notes = {note.topic: note.body for note in reversed(result.notes)}
+        if self.item is not None and "properties" in notes:
+            self.item.user_properties += map(tuple, notes["properties"]["pairs"])
+        super().settle(name, result, case)
+        if "xpass" in notes and self.item and not self.item.get_closest_marker("xfail"):
+            raise RankFailure(f"{notes['xpass']['reason']}\n\nRerun: {self.rerun(name)}")
+
     def leaked(self, name: str, what: str) -> None:
+        self.label(LEAK, what)
+
+    def label(self, key: str, value: str) -> None:
         if self.item is not None:
-            self.item.user_properties.append((LEAK, what))
+            self.item.user_properties.append((key, value))
 
     def excused(self, reason: str) -> None:
         self._excuse = reason
@@ -104,11 +117,16 @@ class PytestHost(Host):
         excuse, self._excuse = self._excuse, None
         if excuse and hasattr(report, "wasxfail"):
             report.wasxfail = excuse
-        if not isinstance(error, RankFailure | _settings.UsageError | MissingHardware):
+        ours = isinstance(error, RankFailure | _settings.UsageError | MissingHardware)
+        if not (ours or getattr(error, "infrastructure", False)):
             return
         if getattr(error, "void", True) and hasattr(report, "wasxfail"):
             report.outcome = "failed"
             del report.wasxfail
+        elif isinstance(error, RankFailure) and error.result and not error.void and self.item:
+            reason = xfail.excuse(self.item, error.result)
+            if reason is not None and report.failed and not self._config.getoption("runxfail"):
+                report.outcome, report.wasxfail = "skipped", reason
         text = str(error)
         path, line, _ = report.location
         entry = ReprEntryNative([f"{text}\n"])

@@ -1,7 +1,7 @@
 """A copy of the run's pytest configuration in the template.
 
 With it a test file is imported as pytest imported it: under the same name, after the same conftest
-files, with its assertions rewritten. No hook of the user's runs.
+files, with its assertions rewritten. For a test class, no hook of the user's runs.
 """
 
 import base64
@@ -19,7 +19,7 @@ from _pytest.config import _prepareconfig
 from _pytest.python import importtestmodule
 
 from rankwise._events.commands import Call
-from rankwise._testcase import locate
+from rankwise._launch import imports
 
 # These act on the parent's terminal or files, or start workers.
 _NOT_MIRRORED = {
@@ -87,12 +87,16 @@ def load_conftests(path: Path) -> None:
     _apply_options()
 
 
-def load(path: str) -> None:
-    load_conftests(Path(path))
-    terminal.pytest_configure(config)  # explaining a comparison needs its highlighter
-    # pytest explains comparisons only while this hook of its own is open.
+def explain_comparisons() -> None:
+    """pytest says how two values differ only while this hook of its own is open."""
     item: Any = types.SimpleNamespace(ihook=config.hook, config=config)
     explaining = assertion.pytest_runtest_protocol(item)
     next(explaining)
     _kept_open.append(explaining)
-    locate.module = importtestmodule(Path(path), config)
+
+
+def load(path: str) -> None:
+    load_conftests(Path(path))
+    terminal.pytest_configure(config)  # explaining a comparison needs its highlighter
+    explain_comparisons()
+    imports.test_module = importtestmodule(Path(path), config)

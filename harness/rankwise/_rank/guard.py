@@ -164,10 +164,17 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
             lambda: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)), restore
         )
 
-    if device != "cpu":
-        module = torch.get_device_module(device)
-        yield "current device", State(module.current_device, module.set_device)
-        yield "current stream", State(module.current_stream, module.set_stream)
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        module = torch.get_device_module(accelerator)
+
+        def current_device() -> int:
+            # Asking must not be what starts the driver.
+            started = getattr(module, "is_initialized", lambda: True)()
+            return int(module.current_device()) if started else 0
+
+        yield "current device", State(current_device, module.set_device)
+        if device != "cpu":
+            yield "current stream", State(module.current_stream, module.set_stream)
     yield "default device", State(default_device, torch.set_default_device)
     yield "default dtype", State(torch.get_default_dtype, torch.set_default_dtype)
     yield "inference mode", State(torch.is_inference_mode_enabled)
@@ -210,6 +217,11 @@ class Guard:
 
     def watch(self, name: str, state: State) -> None:
         self._baseline.setdefault(name, (state, state.read()))
+
+    def accept(self, name: str) -> None:
+        """Take the present value of one piece of state as its baseline."""
+        state, _ = self._baseline[name]
+        self._baseline[name] = (state, state.read())
 
     def check(self) -> tuple[Change, ...]:
         """Put back what can be put back, and list what had changed."""

@@ -7,7 +7,6 @@ import faulthandler
 import gc
 import os
 import queue
-import random
 import signal
 import sys
 import threading
@@ -22,7 +21,7 @@ from rankwise._events.commands import Probe, Quit, Run, Seat, Typed
 from rankwise._events.reports import Finished, Started
 from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Channel
-from rankwise._launch import tree
+from rankwise._launch import imports, tree
 from rankwise._launch.process import STACK_SIGNAL
 from rankwise._rank import member as members
 from rankwise._rank import snapshot, tracing
@@ -53,6 +52,7 @@ def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bo
     # Not a threading.Thread, so that a test which counts its threads does not see it.
     _thread.start_new_thread(_listen, (member, channel, commands))
     _take_over(member)
+    inherited = dict(vars(imports.test_module or sys))
     code: Any = 0
     try:
         while isinstance(command := commands.get(), Run):
@@ -66,7 +66,7 @@ def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bo
         code = 1
     if not forked:
         sys.exit(code)
-    _exit_quickly(member, code)
+    _exit_quickly(member, code, inherited)
 
 
 def _listen(member: Member, channel: Channel, commands: queue.SimpleQueue[Run | Quit]) -> None:
@@ -119,21 +119,13 @@ def _take_over(member: Member) -> None:
             debugger.stop_in(sys._getframe(1), seat.rank, member)
 
     threading.excepthook, sys.unraisablehook, sys.breakpointhook = thread_failed, unraisable, stop
-
-
-def _seed(seed: int, device: str) -> None:
-    random.seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
-    if device == "cpu" and not torch.cuda._is_compiled() and not torch.xpu._is_compiled():
-        torch.default_generator.manual_seed(seed % 2**64)  # a tenth of the time
-    else:
-        torch.manual_seed(seed % 2**64)
+    if pdb := sys.modules.get("pdb"):
+        pdb.set_trace = stop  # type: ignore[attr-defined]
 
 
 def _run(member: Member, run: Run, failure: BaseException | None) -> None:
     known = len(sys.modules)
-    member.ran = False
+    member.ran, member.test_seed = False, run.seed
     if member.phase == "start-up":
         member.tell(Started)
     with member.reporting(), contextlib.ExitStack() as extensions:
@@ -143,13 +135,13 @@ def _run(member: Member, run: Run, failure: BaseException | None) -> None:
         for extension in run.extensions:
             extensions.enter_context(extension(member))
         member.enter("init")
-        _seed(run.seed, member.seat.device)
+        member.seed()
         run.job(member)
     if os.getpid() != member.pid:
         raise SystemExit(0)  # a fork of the test's has come back out of it
     member.enter("teardown")
     changes = member.guard.check() if member.guard else ()
-    imported = list(sys.modules)[known:] if len(sys.modules) > known else []
+    imported = imports.heavy_since(known)
     tracing.accounts()
     _flush()
     member.enter("idle")
@@ -160,12 +152,9 @@ def _run(member: Member, run: Run, failure: BaseException | None) -> None:
         member.holds,
         changes,
         ledger.tallies(retired=not member.seat.continuous),
-        tuple(filter(_worth_preloading, imported)),
+        imported,
+        torch.distributed.distributed_c10d._world.group_count,
     )
-
-
-def _worth_preloading(module: str) -> bool:
-    return module.startswith(("torch.", "sympy")) and ".testing._internal" not in module
 
 
 def _quit(member: Member, orderly: bool) -> None:
@@ -198,7 +187,7 @@ def _flush() -> None:
     tree.flush_c_streams()
 
 
-def _exit_quickly(member: Member, code: Any) -> None:
+def _exit_quickly(member: Member, code: Any, inherited: dict[str, Any]) -> None:
     """All of Python's exit but unloading the modules, which with torch takes half a second."""
     try:
         if not isinstance(code, int | None):
@@ -206,6 +195,9 @@ def _exit_quickly(member: Member, code: Any) -> None:
             code = 1
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
+        if imports.test_module is not None:  # destroy what the test left in its globals
+            own = vars(imports.test_module)
+            own.update({name: inherited.get(name) for name in own})
         gc.collect()
         _flush()
     except BaseException as error:

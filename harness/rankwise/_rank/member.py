@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import random
 import sys
 import threading
 import time
@@ -54,6 +55,7 @@ class Member:
         self.pid = os.getpid()
         self.phase: Phase = "start-up"
         self.ran = False  # whether the current test's body was called
+        self.test_seed = 0
         self.reusable = True
         self.holds = False
         self.guard = Guard(seat.device) if seat.continuous else None
@@ -87,6 +89,16 @@ class Member:
         """Call `closer` at an orderly end, before those that were registered earlier."""
         self.closers.append(closer)
 
+    def seed(self) -> None:
+        seed = self.test_seed
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        if torch.accelerator.current_accelerator() is None:
+            torch.default_generator.manual_seed(seed % 2**64)  # a tenth of the time
+        else:
+            torch.manual_seed(seed % 2**64)
+
     def begin_test(self) -> None:
         """What exists now is the baseline; what follows is the test's doing."""
         if self.guard is not None:
@@ -107,17 +119,24 @@ class Member:
     def report(self, error: BaseException, within: str = "") -> None:
         kind, message = frames.kind(error), frames.message(error)
         whole = frames.format_traceback(error)
-        self.complain(kind, message, whole, within, misuse=isinstance(error, UsageError))
+        ancestry = tuple(cls.__name__ for cls in type(error).__mro__)
+        self.complain(kind, message, whole, within, isinstance(error, UsageError), ancestry)
 
     def complain(
-        self, kind: str, message: str, whole: str, within: str = "", misuse: bool = False
+        self,
+        kind: str,
+        message: str,
+        whole: str,
+        within: str = "",
+        misuse: bool = False,
+        ancestry: tuple[str, ...] = (),
     ) -> None:
         truncated = len(whole) > _TRACEBACK_LIMIT
         if truncated:
             with contextlib.suppress(OSError), open(2, "wb", closefd=False) as log:
                 log.write(whole.encode(errors="backslashreplace"))
         message, shown = _clip(message, _MESSAGE_LIMIT), _clip(whole, _TRACEBACK_LIMIT)
-        self.tell(Problem, self.phase, kind, message, shown, within, truncated, misuse)
+        self.tell(Problem, self.phase, kind, message, shown, within, truncated, misuse, ancestry)
 
     @contextlib.contextmanager
     def reporting(self, within: str = "") -> Iterator[None]:
@@ -141,6 +160,7 @@ class Member:
             return self.typed.get() if asks else ""
 
     def abandon(self) -> NoReturn:
+        self.complain("", "the debugger was quit", "", misuse=True)
         self.note("debugger quit")
         while True:
             time.sleep(60)

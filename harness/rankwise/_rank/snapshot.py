@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import threading
 import time
@@ -15,7 +16,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d, rpc
 
 from rankwise._events import ledger
-from rankwise._events.waits import Group, Operation, Snapshot, Wait
+from rankwise._events.waits import Group, Operation, Snapshot, Tally, Wait
 from rankwise._rank import frames, tracing
 
 # Files whose calls into C++ sleep only to wait for a collective: DDP, DTensor, futures.
@@ -46,15 +47,28 @@ _RECORDERS = ("_dump_fr_trace_json", "_dump_nccl_trace_json", "_dump_xccl_trace_
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
 _DTYPES |= {"Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"}
 
+_last_tallies: tuple[Tally, ...] = ()
+
 
 def take(rank: int, round: int, main_is_idle: bool, on_cpu: bool) -> Snapshot:
+    global _last_tallies
     accounts = {account.book.group: account for account in tracing.accounts()}
-    pending = _pending(accounts)
+    tallies = ledger.tallies()
+    # Reading the flight recorder is slow, and a rank that is issuing operations is not stuck.
+    moving, _last_tallies = tallies != _last_tallies, tallies
+    if moving and not main_is_idle:
+        return Snapshot(rank, True, tallies=tallies, round=round)
+    pending = (*_pending(accounts), *list(ledger.unfinished.values()))
     handling = sys._current_exceptions()
     busy, waits = False, []
     for thread, frame in sys._current_frames().items():
         idle = main_is_idle and thread == threading.main_thread().ident
-        if thread == threading.get_ident() or idle or _is_passive(frame):
+        if (
+            thread == threading.get_ident()
+            or thread in ledger.pollers
+            or idle
+            or _is_passive(frame)
+        ):
             continue
         wait = _wait_of(thread, frame, pending)
         if wait is None:
@@ -67,7 +81,7 @@ def take(rank: int, round: int, main_is_idle: bool, on_cpu: bool) -> Snapshot:
         rank,
         busy,
         tuple(waits),
-        ledger.tallies(),
+        tallies,
         pending,
         serves_rpc=rpc.is_available() and rpc.api._is_current_rpc_agent_set(),
         round=round,
@@ -103,11 +117,16 @@ def _wait_of(thread: int, frame: FrameType, pending: tuple[Operation, ...]) -> W
         return Wait(operations) if "gloo" in str(frame.f_locals.get("backend_str")) else None
     if pending and frame.f_code.co_filename.startswith(_WAITS_NATIVELY):
         # From here a wait and a long kernel look alike, but only a kernel moves the thread's clock.
-        native = next((t.native_id for t in threading.enumerate() if t.ident == thread), None)
-        if native is not None:
-            with contextlib.suppress(OSError):
-                return Wait(pending, progress=time.clock_gettime_ns(~native << 3 | 6))
+        with contextlib.suppress(OSError, KeyError):
+            return Wait(pending, progress=_cpu_time(thread))
     return None
+
+
+def _cpu_time(thread: int) -> int:
+    """pthread_getcpuclockid would crash on a thread that has just ended; this only raises."""
+    ids = {each.ident: each.native_id or 0 for each in threading.enumerate()}
+    ids[threading.main_thread().ident] = os.getpid()  # Python keeps its id from before the fork
+    return time.clock_gettime_ns(~ids[thread] << 3 | 6)  # the kernel's name for a thread's clock
 
 
 def _join(arguments: dict[str, Any]) -> Operation:

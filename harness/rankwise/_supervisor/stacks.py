@@ -15,7 +15,7 @@ from rankwise._supervisor.logs import last_words
 
 _PATIENCE = 8.0  # seconds; Bazel allows 15 between its SIGTERM and its SIGKILL
 _LIMIT = 12_000
-_HARNESS_FRAME = re.compile(r'/(rankwise/_\w+|_pytest|pluggy)/|"<string>"')
+_HARNESS_FRAME = re.compile(r"[/(](rankwise/_\w+|_pytest|pluggy)/|[\"(]<string>")
 
 
 def _py_spy() -> str | None:
@@ -42,9 +42,19 @@ def _native(processes: Sequence[Process]) -> list[str]:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 spy.wait(max(0, deadline - time.monotonic()))
             output.seek(0)
-            threads = output.read(_LIMIT).partition("\n\n")[2]  # after the command line
-            dumps.append(threads if spy.returncode == 0 else "")
+            threads = output.read(20 * _LIMIT).partition("\n\n")[2]  # after the command line
+            dumps.append(_tidy(threads) if spy.returncode == 0 else "")
     return dumps
+
+
+def _tidy(dump: str) -> str:
+    """Drop the harness's own thread and frames, and the tails of C++ template names."""
+    kept = []
+    for thread in re.split(r"^(?=Thread )", dump, flags=re.MULTILINE):
+        if "_listen (rankwise/" not in thread:
+            lines = [line for line in thread.splitlines() if not _HARNESS_FRAME.search(line)]
+            kept += [x if len(x) < 160 else f"{x[:110]} ... {x[-40:]}" for x in lines]
+    return "\n".join(kept)[:_LIMIT]
 
 
 def take(processes: Sequence[Process]) -> list[str]:

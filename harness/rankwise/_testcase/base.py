@@ -89,7 +89,8 @@ def expected_failure(device: str, *holders: object) -> ExpectedFailure | None:
 def settle_expecting(expected: ExpectedFailure | None, settle: Callable[[], None]) -> None:
     """Call `settle`. Of the failures that come out, only the one `expected` is not void."""
     if expected is None:
-        return settle()
+        settle()
+        return
     try:
         settle()
     except RankFailure as failure:
@@ -102,6 +103,18 @@ def settle_expecting(expected: ExpectedFailure | None, settle: Callable[[], None
         wanted = f"This is not the expected failure, which matches /{expected.pattern.pattern}/."
         raise RankFailure(f"{report}\n{wanted}\n{rerun}") from None
     raise RankFailure(f"the test passed, but is marked as an expected failure: {expected.reason}")
+
+
+@contextlib.contextmanager
+def never_excusing_void(case: unittest.TestCase) -> Iterator[None]:
+    """A test that could not even be tried is no expected failure."""
+    try:
+        yield
+    except Exception as error:
+        outcome = getattr(case, "_outcome", None)
+        if getattr(error, "void", True) and outcome is not None:
+            outcome.expecting_failure = False
+        raise
 
 
 class RankedTestCase(unittest.TestCase):
@@ -133,7 +146,7 @@ class RankedTestCase(unittest.TestCase):
             return None
 
         if expected_failure(hardware_of(self), body, self):
-            unittest.expectedFailure(test)
+            test.__unittest_expecting_failure__ = True  # type: ignore[attr-defined]
         setattr(self, name, types.MethodType(test, self))
 
     @functools.cached_property
@@ -208,10 +221,5 @@ class RankedTestCase(unittest.TestCase):
         def settle() -> None:
             host.current.settle(host.current.name(self), self._execute(body), self)
 
-        try:
+        with never_excusing_void(self):
             settle_expecting(expected_failure(hardware_of(self), body, self), settle)
-        except Exception as error:
-            outcome = getattr(self, "_outcome", None)
-            if getattr(error, "void", True) and outcome is not None:
-                outcome.expecting_failure = False
-            raise

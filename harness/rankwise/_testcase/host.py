@@ -61,6 +61,9 @@ class Host(Observer):
     def leaked(self, name: str, what: str) -> None:
         self.notify(f"LEAK {name}: {what}")
 
+    def label(self, key: str, value: str) -> None:
+        """A fact about the running test, for its report."""
+
     def excused(self, reason: str) -> None:
         """The test has failed as `expect_failure` said it would."""
 

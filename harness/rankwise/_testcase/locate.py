@@ -4,15 +4,13 @@ import functools
 import importlib
 import importlib.util
 import sys
-from types import ModuleType
 from typing import Any
 
 from rankwise._events.commands import Call
+from rankwise._launch import imports
 from rankwise._settings import UsageError
 
 _MAIN = "__rankwise_main__"
-
-module: ModuleType | None = None  # in a template and its ranks, the test module
 
 
 def address(cls: type) -> tuple[Call, list[str]]:
@@ -34,14 +32,13 @@ def address(cls: type) -> tuple[Call, list[str]]:
 
 
 def load(name: str, path: str, package: str | None) -> None:
-    global module
     if name != "__main__":
         try:
-            module = importlib.import_module(name)
+            imports.test_module = importlib.import_module(name)
         except ModuleNotFoundError as error:
             if error.name is None or not f"{name}.".startswith(f"{error.name}."):
                 raise
-        if getattr(module, "__file__", None) == path:
+        if getattr(imports.test_module, "__file__", None) == path:
             return
     # Under another name, so that its `if __name__ == "__main__"` stays shut.
     spec: Any = importlib.util.spec_from_file_location(_MAIN if name == "__main__" else name, path)
@@ -49,11 +46,12 @@ def load(name: str, path: str, package: str | None) -> None:
     if name == "__main__" and package:
         module.__package__, module.__spec__ = package, None
     spec.loader.exec_module(module)
+    imports.test_module = module
 
 
 def find(names: list[str]) -> Any:
     try:
-        return functools.reduce(getattr, names, module)
+        return functools.reduce(getattr, names, imports.test_module)
     except AttributeError:
         raise UsageError(
             f"{'.'.join(names)} does not exist in a rank: importing its file must define it, "

@@ -1,0 +1,232 @@
+"""The plugins behind --rankwise-bundles and --rankwise-record."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from rankwise import _settings
+from rankwise._plugin import flakes, host_of
+from rankwise._plugin.records import BUNDLE, BUNDLING
+from rankwise._records import archive, capture, machine, opened, runlog, schema, sources
+from rankwise._records.schema import Cause, Failure, Header, Result
+
+if TYPE_CHECKING:
+    from rankwise._records.evidence import Evidence, Witness
+
+Report = pytest.TestReport | pytest.CollectReport
+# An attribute of a report, which is how anything travels from an xdist worker to the record.
+_FINDINGS = "rankwise_findings"
+
+
+def _cause_of(report: Report) -> Cause:
+    text = report.longreprtext
+    crash = getattr(report.longrepr, "reprcrash", None)
+    # Without a crash line, the cause is the last line of a traceback.
+    lines = crash.message.splitlines() if crash else text.splitlines()[-1:]
+    return Cause(lines[0].removeprefix("E   ") if lines else "failed", text)
+
+
+class Investigator:
+    """Runs beside the tests: gathers each failure's evidence, and writes its bundle."""
+
+    def __init__(self, config: pytest.Config, folder: Path | None, for_record: bool) -> None:
+        self._config, self._folder, self._for_record = config, folder, for_record
+        arguments = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        arguments += map(str, config.invocation_params.args)
+        self._run = capture.Run(config.rootpath, dict(os.environ), arguments, (), time.time())
+        self._witness: Witness | None = None
+        self._opened: dict[str, bool] = {}
+        self._test_files: set[Path] = set()
+        self._bundled = False  # whether this run of this test has its bundle
+        self._earlier: Failure | None = None  # of an attempt before a retry
+        self._follows_files = folder is not None and self._run.target is None
+        if self._follows_files:
+            opened.listen(self._note)
+            config.add_cleanup(lambda: opened.stop(self._note))
+
+    def _note(self, path: str, made: bool) -> None:
+        self._opened.setdefault(path, made)
+
+    @property
+    def _evidence(self) -> "Evidence | None":
+        return self._witness.latest if self._witness else None
+
+    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
+        self._test_files.add(module_path)
+
+    def pytest_runtest_logstart(self) -> None:
+        self._earlier = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self) -> None:
+        self._bundled = False
+        if self._witness:
+            self._witness.latest = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        if "rankwise._testcase.host" not in sys.modules:
+            return
+        from rankwise._records.evidence import Witness
+
+        self._witness = self._witness or Witness(self._follows_files)
+        extensions = host_of(self._config).extensions
+        # Last, so that in the ranks it is innermost.
+        extensions[:] = [*(each for each in extensions if each is not self._witness), self._witness]
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        evidence, failure = self._evidence, None
+        if report.failed:
+            failure = self._failure(report, evidence)
+            if not self._bundled and (path := self._bundle(item, report, failure, evidence)):
+                self._bundled = True
+                for properties in (item.user_properties, report.user_properties):
+                    properties[:] = [*(p for p in properties if p[0] != BUNDLE), (BUNDLE, path)]
+            self._earlier = self._earlier or failure
+        if self._for_record and (failure or report.when == "call"):
+            _attach(report, failure or self._earlier, evidence.device if evidence else None)
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        if report.failed:
+            failure = self._failure(report, None)
+            _attach(report, failure, None)
+            if collector.path.is_file() and (
+                path := self._bundle(collector, report, failure, None)
+            ):
+                report.user_properties = [(BUNDLE, path)]  # type: ignore[attr-defined]
+        return report
+
+    def _failure(self, report: Report, evidence: "Evidence | None") -> Failure:
+        sections = [] if evidence and evidence.lanes else report.sections
+        text = "\n\n".join([report.longreprtext, *(f"--- {a} ---\n{b}" for a, b in sections)])
+        return capture.failure_of(self._run, _cause_of(report), text, evidence)
+
+    def _bundle(
+        self,
+        node: pytest.Item | pytest.Collector,
+        report: Report,
+        failure: Failure,
+        evidence: "Evidence | None",
+    ) -> str | None:
+        config = self._config
+        if self._folder is None or not config.stash.get(BUNDLING, True):
+            return None
+        opened.stop(self._note)  # or the bundle's own reading would count as the tests'
+        try:
+            usage = self._usage(evidence) if self._follows_files else None
+            schedule = config.stash.get(flakes.SCHEDULE, None)
+            run = replace(self._run, paths=config.args)
+            bundle = capture.bundle_of(
+                run, node.nodeid, node.path, failure, evidence, usage, schedule
+            )
+            return str(archive.write(bundle, self._folder))
+        except Exception as error:  # the test's own failure matters more
+            report.sections.append(("rankwise", f"No bundle was written: {error!r}"))
+            return None
+        finally:
+            if self._follows_files:
+                opened.listen(self._note)
+
+    def _usage(self, evidence: "Evidence | None") -> sources.Usage:
+        config, files = self._config, dict(self._opened)
+        for path, made in (evidence.opened if evidence else {}).items():
+            files[path] = files.pop(path, False) or made
+        plugins = [p for p in config.pluginmanager.get_plugins() if isinstance(p, ModuleType)]
+        ini = config.inipath if config.inipath and config.inipath.is_file() else None
+        here = config.invocation_params.dir
+        return sources.Usage(config.rootpath, here, ini, plugins, self._test_files, files)
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        reports = [report for group in terminalreporter.stats.values() for report in group]
+        pairs = [pair for report in reports for pair in getattr(report, "user_properties", ())]
+        paths = dict.fromkeys(v for name, v in pairs if name == BUNDLE and os.path.exists(v))
+        if paths:
+            terminalreporter.section("repro bundles")
+        for path in paths:
+            if self._run.target and "/testlogs/" in path:
+                path = f"bazel-testlogs/{path.partition('/testlogs/')[2]}"
+            terminalreporter.line(f"rankwise repro {shlex.quote(path)}")
+
+
+def _attach(report: Report, failure: Failure | None, hardware: str | None) -> None:
+    setattr(report, _FINDINGS, {"failure": failure and schema.dump(failure), "hardware": hardware})
+
+
+class Scribe:
+    """Runs where the reports arrive, and writes the run record."""
+
+    def __init__(self, config: pytest.Config, path: Path) -> None:
+        self._hardware = _settings.current().device
+        commit = machine.commit(str(config.rootpath))
+        header = Header(machine.now(), self._hardware, commit, machine.facts(self._hardware))
+        self._writer = runlog.Writer(path, header)
+        self._reports: dict[str, list[Report]] = {}
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._writer.select(item.nodeid for item in session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
+        self._writer.select(ids)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._write([report])
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.setdefault(report.nodeid, []).append(report)
+        if report.when not in ("setup", "call"):  # xdist has a word of its own for a crash
+            self._write(self._reports.pop(report.nodeid))
+
+    def pytest_sessionfinish(self, exitstatus: int) -> None:
+        for reports in self._reports.values():
+            if any(report.failed for report in reports):
+                self._write(reports)
+        self._writer.finish(int(exitstatus))
+
+    def _write(self, reports: list[Report]) -> None:
+        failed = next((report for report in reports if report.failed), None)
+        # Subtests come before their test's own report.
+        call = next((report for report in reversed(reports) if report.when == "call"), None)
+        main = failed or call or reports[0]
+        findings = getattr(main, _FINDINGS, {})
+        failure = schema.load(Failure, findings["failure"]) if findings.get("failure") else None
+        outcome, reason = str(main.outcome), ""
+        if failed:
+            failure = failure or Failure((_cause_of(failed),), failed.longreprtext)
+        elif main.skipped and call and hasattr(main, "wasxfail"):
+            outcome, reason = "xfailed", main.wasxfail
+        elif main.skipped:
+            said = main.longrepr[2] if isinstance(main.longrepr, tuple) else ""
+            reason = getattr(main, "wasxfail", said.removeprefix("Skipped: "))
+        elif call is None:
+            outcome, reason = "skipped", "it was set up but never called"
+        pairs = [pair for report in reports for pair in getattr(report, "user_properties", ())]
+        self._writer.add(
+            Result(
+                main.nodeid,
+                outcome,
+                findings.get("hardware") or self._hardware,
+                round(sum(getattr(report, "duration", 0) for report in reports), 4),
+                reason,
+                {name: str(value) for name, value in pairs if str(name).startswith("rankwise_")},
+                failure,
+            )
+        )

@@ -1,0 +1,123 @@
+"""Carries what a pytest user expects to see from the ranks to the parent: warnings and coverage."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from _pytest.config import parse_warning_filter
+
+from rankwise._events.commands import Call
+from rankwise._supervisor.observer import Extension
+from rankwise._supervisor.world import Result, Test, World
+
+if TYPE_CHECKING:
+    from rankwise._plugin.host import PytestHost
+    from rankwise._rank.member import Member
+
+_MOST_WARNINGS = 100  # of one rank in one test
+_COVERAGE_OPTIONS = ("branch", "cover_pylib", "source", "source_pkgs", "run_include", "run_omit")
+
+
+class Warnings(Extension):
+    """The test's filters apply in its ranks, and each warning is shown once, not once a rank."""
+
+    def __init__(self, host: "PytestHost") -> None:
+        self._host = host
+
+    def in_ranks(self, test: Test, world: World) -> Call | None:
+        item = self._host.item
+        # PyTorch's ranks know nothing of pytest's filters, and adoption changes no verdict.
+        if item is None or ".adopt_jobs:" in test.job.entry:
+            return None
+        if not item.config.pluginmanager.has_plugin("warnings"):
+            return None
+        filters = [(text, False) for text in item.config.getini("filterwarnings")]
+        filters += [(text, True) for text in item.config.getoption("pythonwarnings") or ()]
+        marks = reversed(list(item.iter_markers("filterwarnings")))
+        filters += [(text, False) for mark in marks for text in mark.args]
+        return Call(f"{__name__}:catching", {"filters": filters})
+
+    def concluded(self, test: Test | None, world: World, result: Result) -> None:
+        item = self._host.item
+        seen = {tuple(n.body.values()): None for n in result.notes if n.topic == "warning"}
+        for message, module, name, path, line in seen if item else ():
+            category = getattr(sys.modules.get(module), name, None) or type(name, (Warning,), {})
+            warning = warnings.WarningMessage(message, category, path, line)
+            details = {"when": "runtest", "nodeid": item and item.nodeid, "location": None}
+            hook = item.ihook.pytest_warning_recorded  # type: ignore[union-attr]
+            hook.call_historic(kwargs={"warning_message": warning, **details})
+
+
+@contextlib.contextmanager
+def catching(member: "Member", filters: list[tuple[str, bool]]) -> Iterator[None]:
+    told: set[tuple[str, str, int]] = set()
+
+    def tell(message: object, category: type, path: str, line: int, *_: object) -> None:
+        if (key := (str(message)[:4000], path, line)) not in told and len(told) < _MOST_WARNINGS:
+            told.add(key)
+            module, name = category.__module__, category.__name__
+            member.note("warning", message=key[0], module=module, name=name, path=path, line=line)
+
+    def begin(phase: str) -> None:
+        # Not sooner: what torch says while we bring it up is not the test's doing.
+        if phase == "test" and warnings.showwarning is not tell:
+            stack.enter_context(warnings.catch_warnings())
+            for category in (
+                () if sys.warnoptions else (DeprecationWarning, PendingDeprecationWarning)
+            ):
+                warnings.filterwarnings("always", category=category)
+            for text, escape in filters:
+                warnings.filterwarnings(*parse_warning_filter(text, escape=escape))
+            warnings.showwarning = tell  # type: ignore[assignment]
+
+    with contextlib.ExitStack() as stack:
+        member.phase_listeners.append(begin)
+        stack.callback(member.phase_listeners.remove, begin)
+        yield
+
+
+def _measuring() -> Any:
+    coverage = sys.modules.get("coverage")
+    return coverage.Coverage.current() if coverage else None
+
+
+class Coverage(Extension):
+    """Adds the ranks' lines to whichever measurement is running in the parent."""
+
+    def in_ranks(self, test: Test, world: World) -> Call | None:
+        if (parent := _measuring()) is None:
+            return None
+        options = {name: getattr(parent.config, name) for name in _COVERAGE_OPTIONS}
+        return Call(f"{__name__}:measuring", {"options": options})
+
+    def concluded(self, test: Test | None, world: World, result: Result) -> None:
+        if (parent := _measuring()) is None:
+            return
+        data = parent.get_data()
+        for files in (note.body for note in result.notes if note.topic == "coverage"):
+            if parent.config.branch:
+                data.add_arcs({path: list(map(tuple, arcs)) for path, arcs in files.items()})
+            else:
+                data.add_lines(files)
+
+
+@contextlib.contextmanager
+def measuring(member: "Member", options: dict[str, Any]) -> Iterator[None]:
+    import coverage
+
+    arguments = {name.removeprefix("run_"): value for name, value in options.items()}
+    own = coverage.Coverage(data_file=None, config_file=False, **arguments)
+    quiet = ["no-data-collected", "module-not-measured", "module-not-imported", "already-imported"]
+    own.set_option("run:disable_warnings", quiet)
+    own.start()
+    try:
+        yield
+    finally:
+        own.stop()
+        data = own.get_data()
+        read = data.arcs if options["branch"] else data.lines
+        member.note(
+            "coverage", **{path: hit for path in data.measured_files() if (hit := read(path))}
+        )

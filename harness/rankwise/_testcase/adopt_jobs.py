@@ -1,0 +1,89 @@
+"""The ranks' half of adoption."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from rankwise._events.commands import Call
+from rankwise._launch import imports
+from rankwise._rank import comms
+from rankwise._rank import member as members
+from rankwise._rank.member import Member
+from rankwise._testcase import expectations, locate
+from rankwise._testcase.adopt import MODULE
+
+# This module copies INIT_METHOD into a global as it is imported, and its setUp changes the variable
+# for each test. Setting the global in each rank saves importing the module for each test.
+_DISTRIBUTED_TEST = "torch.testing._internal.distributed.distributed_test"
+
+
+class _Reported(SystemExit):
+    """Leaves an override of `_run`, as PyTorch's own exit would, once the outcome is told."""
+
+
+def _member() -> Member:
+    assert members.current is not None, "this belongs in a rank"
+    return members.current
+
+
+def _as_body(case: Any, body: Callable[[], object]) -> Any:
+    @functools.wraps(body)
+    def test(case: Any) -> None:
+        _member().call_body(body)
+
+    return types.MethodType(test, case)
+
+
+def _run_test(case: Any, test_name: str, parent_pipe: object) -> None:
+    member = _member()
+    member.begin_test()
+    member.seed()
+    with member.reporting():
+        getattr(case, test_name)()
+        member.enter("teardown")
+        if case.destroy_pg_upon_exit:
+            member.at_quit(comms.stop_group)
+        return
+    raise _Reported
+
+
+def load(module: Call) -> None:
+    module()
+    stock = sys.modules[MODULE]
+    stock.MultiProcessTestCase.join_or_run = _as_body
+    stock.MultiProcessTestCase.run_test = _run_test
+    stock.MultiProcContinuousTest._worker_run_main_wait = _as_body
+    if reader := getattr(sys.modules.get(_DISTRIBUTED_TEST), "__file__", None):
+        imports.readers.get("INIT_METHOD", set()).discard(reader)
+    multiprocessing.set_start_method("spawn", force=True)  # as PyTorch's ranks inherit it
+
+
+def isolated(member: Member, names: list[str], method: str, file_name: str, fake_pg: bool) -> None:
+    expectations.propose_from(member)
+    if (module := sys.modules.get(_DISTRIBUTED_TEST)) and "INIT_METHOD" in os.environ:
+        module.INIT_METHOD = os.environ["INIT_METHOD"]  # type: ignore[attr-defined]
+    pipe, _unread = multiprocessing.Pipe()
+    try:
+        with contextlib.suppress(_Reported):
+            locate.find(names)._run(member.seat.rank, method, file_name, pipe, fake_pg=fake_pg)
+    except SystemExit as leaving:
+        # Some overrides end with sys.exit(0). Inside the test's body, that is still a failure.
+        if leaving.code or member.phase != "teardown":
+            raise
+
+
+def continuous(member: Member, names: list[str], method: str) -> None:
+    cls, seat = locate.find(names), member.seat
+    if cls not in member.kept:
+        expectations.propose_from(member)
+        cls.rank, cls.world_size = seat.rank, seat.size
+        cls._init_pg(seat.rank, seat.size, f"{seat.folder}/group")
+        comms.hold_group(member)
+        member.kept[cls] = True
+    member.begin_test()
+    cls._run_test_given_id(f"{cls.__module__}.{cls.__qualname__}.{method}")

@@ -1,0 +1,155 @@
+"""What ranks inherit, and when they are not forked."""
+
+import pytest
+
+from harness.tests import driver
+
+INHERITANCE = """
+    import os, sys, tempfile
+    from unittest import mock
+    import torch
+    import rankwise
+
+    IMPORTER = os.getpid()
+    AT_IMPORT = os.environ.get("READ_AT_IMPORT")
+    FOLDER = tempfile.TemporaryDirectory(prefix="made-at-import")
+    torch.ones(1000, 1000).sum()  # a threaded kernel
+    with open("imports", "a") as file:
+        file.write(f"{AT_IMPORT}\\n")
+
+    class Test(rankwise.MultiProcessTestCase):
+        world_size = 2
+
+        def setUp(self):
+            name = self._testMethodName
+            self.set_up_here = True
+            (self.shared_dir / "from the parent").touch()
+            variables = {"READ_LATE": name, "READ_AT_IMPORT": name, "OMP_NUM_THREADS": "3"}
+            wanted = {"test_4": 2, "test_5": 3}.get(name[:6], 1)
+            with (
+                mock.patch.dict(os.environ, list(variables.items())[:wanted]),
+                mock.patch.object(sys, "path", [*sys.path, name]),
+            ):
+                home = os.getcwd()
+                os.chdir(self.shared_dir if "directory" in name else home)
+                self._spawn_processes()
+                os.chdir(home)
+
+        def setUpRank(self):
+            assert os.environ["READ_LATE"] == sys.path[-1] == self._testMethodName
+            assert not hasattr(self, "set_up_here")
+            assert os.path.isdir(FOLDER.name)
+
+        def test_1_forked_and_bounded(self):
+            assert IMPORTER == os.getppid()
+            assert torch.get_num_threads() <= max(1, len(os.sched_getaffinity(0)) // 2)
+            assert torch.initial_seed() == 77
+            assert "LEFT_BY_ANOTHER_FILE" not in vars(torch)
+
+        def test_2_directory(self):
+            assert os.listdir() == ["from the parent"]
+
+        def test_3_output(self):
+            print("from Python", self.rank)
+            os.write(2, b"from C\\n")
+            os.system("echo from a child")
+
+        def test_4_variable_read_at_import(self):
+            assert AT_IMPORT == self._testMethodName
+
+        def test_5_variable_read_by_torch(self):
+            assert os.environ["OMP_NUM_THREADS"] == "3"
+            assert b"OMP_NUM_THREADS=3" in open("/proc/self/environ", "rb").read()
+"""
+
+FILE = """
+    import os, signal, threading, time
+    import torch
+    import rankwise
+
+    IMPORTER = os.getpid()
+    IN_RUNNER = os.environ.setdefault("RUNNER", str(IMPORTER)) == str(IMPORTER)
+    {at_import}
+
+    class Test(rankwise.MultiProcessTestCase):
+        world_size = 1
+
+        def test_it(self):
+            torch.set_num_threads(2)
+            assert torch.ones(1000, 1000).sum() == 1e6
+            print("fresh" if IMPORTER == os.getpid() else "forked")
+"""
+AT_IMPORT = {
+    "a_other": "torch.LEFT_BY_ANOTHER_FILE = True",
+    "thread": "threading.Thread(target=time.sleep, args=(600,), name='busy', daemon=True).start()",
+    "pool": "IN_RUNNER or torch.set_num_threads(2) or torch.ones(1000, 1000).sum()",
+    "error": "assert IN_RUNNER, 'only in ranks'",
+    "crash": "IN_RUNNER or signal.raise_signal(signal.SIGKILL)",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("start")
+
+
+@pytest.fixture(scope="module")
+def run(folder):
+    (folder / "tmp").mkdir()
+    driver.write(folder, INHERITANCE, "test_inheritance.py")
+    for name, code in AT_IMPORT.items():
+        source = FILE.format(at_import=code).replace("class Test", f"class Test_{name}")
+        driver.write(folder, source, f"test_{name}.py")
+    return driver.run_pytest(folder, "--rankwise-seed=77", env={"TMPDIR": str(folder / "tmp")})
+
+
+def test_ranks_inherit_what_the_parent_had(run):
+    own = {name: case for name, case in run.cases.items() if name.startswith("Test.")}
+    assert len(own) == 5
+    assert {name: case.text for name, case in own.items() if case.outcome != "passed"} == {}
+
+
+def test_a_file_is_imported_again_only_for_a_variable_that_it_read(run, folder):
+    # Once by pytest, and once by each template.
+    imports = (folder / "imports").read_text().split()
+    assert imports == [
+        "None",
+        "None",
+        "test_4_variable_read_at_import",
+        "test_5_variable_read_by_torch",
+    ]
+    assert not list(folder.glob("tmp/made-at-import*"))
+
+
+def test_output_is_captured_and_labelled(run):
+    lines = run.cases["Test.test_3_output"].output.splitlines()
+    for rank in (0, 1):
+        said = [line for line in lines if line.startswith(f"[rank {rank}] from")]
+        assert said == [f"[rank {rank}] from {x}" for x in (f"Python {rank}", "C", "a child")]
+
+
+def test_an_import_that_starts_a_thread_gets_fresh_interpreters(run):
+    assert "[rank 0] forked" in run.cases["Test_a_other.test_it"].output
+    assert "[rank 0] fresh" in run.cases["Test_thread.test_it"].output
+    assert run.output.count("fresh interpreters, because an import started the thread 'busy'") == 1
+
+
+def test_an_import_that_starts_a_thread_pool_does_not_hang(run):
+    driver.assert_verdict(run, "Test_pool.test_it", "passed")
+
+
+def test_failures_at_import(run):
+    driver.assert_verdict(
+        run, "Test_error.test_it", "failed: ^rank 0 failed during start-up: .*only in ranks"
+    )
+    driver.assert_verdict(
+        run, "Test_crash.test_it", "failed: ^rank 0 was killed by SIGKILL during start-up"
+    )
+
+
+def test_a_hang_at_import_names_the_phase(tmp_path):
+    source = FILE.format(at_import="IN_RUNNER or time.sleep(600)")
+    run = driver.run_pytest(
+        tmp_path, driver.write(tmp_path, source), "--rankwise-startup-timeout=4"
+    )
+    driver.assert_verdict(run, "Test.test_it", "failed: timed out .* in phase start-up.*Thread")

@@ -1,0 +1,94 @@
+"""The verdicts of real ranks on the files in cases/."""
+
+import functools
+import re
+
+import pytest
+
+from harness.tests import driver
+
+# Most of the waits are sleeps, so several workers pay off even on two cores.
+FILES = {
+    "endings.py": [],
+    "waits.py": ["-n", "3"],
+    "leaks.py": [],
+    "functions.py": ["--strict-markers"],
+    "stock.py": ["--rankwise-adopt"],
+}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    @functools.cache
+    def run(name):
+        return driver.run_cases(tmp_path_factory.mktemp("cases"), name, *FILES[name])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "test", "statement"),
+    [
+        pytest.param(name, test, statement, id=f"{name[:-3]}-{test}")
+        for name in FILES
+        for test, statement in driver.stated_verdicts(name).items()
+    ],
+)
+def test_verdict(runs, name, test, statement):
+    driver.assert_verdict(runs(name), test, statement)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_case_states_its_verdict(runs, name):
+    run = runs(name)
+    stated = {n for test in driver.stated_verdicts(name) for n in driver.instances(run, test)}
+    assert stated == run.cases.keys()
+
+
+def test_each_world_size_has_its_own_id(runs):
+    assert driver.instances(runs("functions.py"), "test_sum") == [
+        "test_sum[ranks2]",
+        "test_sum[ranks4]",
+    ]
+
+
+def test_a_warning_of_every_rank_is_shown_once(runs):
+    assert runs("functions.py").output.count("DeprecationWarning: said by every rank") == 1
+
+
+def test_a_class_that_cannot_be_adopted_is_named(runs):
+    assert "TestOwnProcesses overrides _join_processes" in runs("stock.py").output
+
+
+def test_a_failure_ends_with_its_rerun_command(runs):
+    text = runs("endings.py").cases["TestIsolated.test_segfault"].text
+    assert re.search(r"\nRerun: python\S* -m pytest endings.py::TestIsolated::test_segfault$", text)
+
+
+def test_a_cut_error_is_whole_in_its_log(runs):
+    case = runs("endings.py").cases["TestContinuous.test_huge_error"]
+    assert len(case.text) + len(case.output) < 60_000
+    with open(re.search("Whole log of rank 1: (.*)", case.text)[1]) as log:
+        assert "x" * 3_000_000 in log.read()
+
+
+def test_a_slow_test_is_announced_before_it_times_out(runs):
+    notice = r"SLOW \[\d+ s\] \S+test_hang_with_the_gil: waiting for rank 1 in phase test"
+    assert re.search(notice, runs("waits.py").output)
+
+
+def test_leaks_are_listed_without_the_values_of_variables(runs):
+    output = runs("leaks.py").output
+    assert "LEAK leaks.py::TestLeaks::test_environment: environment: LEFT_BEHIND" in output
+    assert "a secret" not in output
+
+
+def test_strict_leaks_fail_the_test_that_leaked(tmp_path):
+    selection = "test_default_device or test_tidy"
+    run = driver.run_cases(tmp_path, "leaks.py", "--rankwise-strict-leaks", "-k", selection)
+    driver.assert_verdict(run, "TestLeaks.test_tidy", "passed")
+    driver.assert_verdict(
+        run,
+        "TestLeaks.test_default_device",
+        "failed: ^rank 1 left state behind: LEAK default device.*--rankwise-strict-leaks$",
+    )
