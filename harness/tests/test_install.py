@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
 def test_an_installed_copy_runs_ranks_and_the_command(tmp_path, repository, source):
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    # torch and the other requirements are borrowed. A path in a .pth file brings no editable install.
+    # The requirements are borrowed. A path in a .pth file brings no editable install with it.
     packages = Path(run(python, "-c", "import site; print(site.getsitepackages()[0])").strip())
     borrowed = {sysconfig.get_path("purelib"), *(p for p in sys.path if p.endswith("-packages"))}
     (packages / "borrowed.pth").write_text("\n".join(borrowed))

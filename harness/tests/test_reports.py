@@ -92,7 +92,19 @@ Rerun: pytest test_it.py::test_it""",
 def test_finished_peer():
     done = Snapshot(3, False, (), (Tally(WORLD, 2),))
     snapshots = (*(waiting(rank, "all_gather") for rank in range(3)), done)
-    assert_expected_inline(report(Finished(3, 1, True), Stalled(snapshots, final=True)), """""")
+    assert_expected_inline(
+        report(Finished(3, 1, True), Stalled(snapshots, final=True)),
+        """\
+deadlock: rank 3 has finished, but ranks 0-2 still wait for it in all_gather #3
+
+    rank  waits in        group    tensors     for     at
+    0     all_gather #3   0 [0-3]  float32[4]  rank 3  test_it.py:12
+    1     all_gather #3   0 [0-3]  float32[4]  rank 3  test_it.py:12
+    2     all_gather #3   0 [0-3]  float32[4]  rank 3  test_it.py:12
+    3     (has finished)
+
+Rerun: pytest test_it.py::test_it""",
+    )
 
 
 def test_timeout():

@@ -25,12 +25,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser("rankwise", description="Multi-rank tests for PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    passes_on = False
     for name, purpose in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
         if arguments[:1] == [name]:  # the others stay unimported
             module = importlib.import_module(f"{__name__}.{name}")
             module.add_arguments(command)
-    options = parser.parse_args(arguments)
+            passes_on = "--" in arguments and command.get_default("passed_on") is not None
+    # argparse cannot leave what follows `--` alone, so a command that passes it on gets it whole.
+    split = arguments.index("--") if passes_on else len(arguments)
+    options = parser.parse_args(arguments[:split])
+    if passes_on:
+        options.passed_on = arguments[split + 1 :]
     # `bazel run` starts in the runfiles, but the user's paths are relative to their shell.
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     try:

@@ -42,7 +42,7 @@ class Book:
     def collective(self, name: str, **details: Any) -> Operation:
         """Enter a collective that is about to be issued. `details` are fields of Operation."""
         self._collectives = self.collectives + 1
-        return _post(Operation("collective", name, self.group, self._collectives, **details))
+        return post(Operation("collective", name, self.group, self._collectives, **details))
 
     def message(
         self, kind: Literal["send", "recv"], peer: int | None, tag: int, **details: Any
@@ -51,7 +51,7 @@ class Book:
         counts = self._messages[kind]
         counts[peer, tag] += 1
         name = details.pop("name", kind)
-        return _post(Operation(kind, name, self.group, counts[peer, tag], peer, tag, **details))
+        return post(Operation(kind, name, self.group, counts[peer, tag], peer, tag, **details))
 
     def withdraw(self, operation: Operation) -> None:
         """Strike an entry that the backend refused."""
@@ -73,7 +73,8 @@ class Book:
             del _open[self.group]
 
 
-def _post(operation: Operation) -> Operation:
+def post(operation: Operation) -> Operation:
+    """Announce an operation that is about to be issued. A Book does this for its own."""
     if board is not None:
         board.post_operation(f"{describe(operation)} {operation.shapes}")
     _announce("issue", operation)

@@ -124,6 +124,10 @@ def _group_differences(before: dict[str, int], after: dict[str, int]) -> str:
     return ", ".join(gone + [f"{name} left open" for name in after if name not in before])
 
 
+def _new_allocations(before: list[int], after: list[int]) -> str:
+    return ", ".join(f"alloc_id {alloc_id}" for alloc_id in after if alloc_id not in before)
+
+
 def _process_state() -> Iterator[tuple[str, State]]:
     def variables(before: dict[bytes, bytes], after: dict[bytes, bytes]) -> str:
         # Names only: a value may be a secret.
@@ -139,6 +143,8 @@ def _process_state() -> Iterator[tuple[str, State]]:
 def _torch_state(device: str) -> Iterator[tuple[str, State]]:
     import torch
     from torch.distributed import distributed_c10d, rpc
+
+    from rankwise._backends.symmetric import persistent
 
     def groups() -> dict[str, int]:
         return {f"group {n}": id(group) for group, n in distributed_c10d._world.pg_names.items()}
@@ -199,6 +205,12 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
     yield "torch function modes", State(torch._C._len_torch_function_stack)
     yield "torch dispatch modes", State(torch._C._len_torch_dispatch_stack)
     yield "process groups", State(groups, None, _group_differences)
+    yield (
+        "persistent symmetric memory left alive",
+        State(persistent.alive, persistent.retire, _new_allocations),
+    )
+    if hasattr(symmetric := torch._C._distributed_c10d._SymmetricMemory, "signal_pad_size"):
+        yield "signal pad size", attribute(symmetric, "signal_pad_size")
     if rpc.is_available():
         yield "RPC running", State(rpc.api._is_current_rpc_agent_set)
 
@@ -209,6 +221,10 @@ class Guard:
         self._baseline: dict[str, tuple[State, Any]] = {}
 
     def begin(self) -> None:
+        from rankwise._backends.symmetric import persistent
+
+        # Or an id that an earlier test released would come back with its old size and signals.
+        persistent.retire(spared=persistent.alive())
         global _watching
         _watching = self
         self._baseline = {}

@@ -79,6 +79,7 @@ class Watch:
         self._explained = False
         self._rounds: list[tuple[float, dict[int, Snapshot]]] = []
         self._round = 0
+        self._excused = 0.0
         self._unanswered: set[int] = set()
         self._may_release = False
         self._restart_clock()
@@ -127,6 +128,7 @@ class Watch:
             if now >= self._probed_at + interval:
                 if self._assess():
                     return
+                self._excuse_compiling(now - self._probed_at)
                 self._probe(now)
             wake = min(deadline, self._slow_at, self._probed_at + interval)
             self._listen(min(wake, now + _STREAM_EVERY if self._observer.streams else math.inf))
@@ -214,6 +216,16 @@ class Watch:
         self._slow_at += pause
         self._failed_at = self._failed_at and self._failed_at + pause
         self._rounds.clear()
+
+    def _excuse_compiling(self, seconds: float) -> None:
+        """A first use of symmetric memory compiles it. Like imports, that has a limit of its own."""
+        posts = (board.read(f"{self._processes[rank].stem}.board") for rank in self._alive)
+        if self._excused < self._limits.startup and any(
+            operation.startswith("compiling ") for _, operation in posts
+        ):
+            self._excused += seconds
+            self._began += seconds
+            self._slow_at += seconds
 
     def _probe(self, now: float) -> None:
         self._probed_at, self._round = now, next(_rounds)

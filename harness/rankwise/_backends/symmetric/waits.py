@@ -28,7 +28,7 @@ def visibly(operation: Operation) -> Iterator[Until]:
     """
     # Two waits must differ, or a rank that is seen twice in a loop would seem not to have moved.
     spare_field = "tag" if operation.kind == "join" else "number"
-    operation = ledger._post(replace(operation, **{spare_field: next(_serial)}))  # type: ignore[arg-type]
+    operation = ledger.post(replace(operation, **{spare_field: next(_serial)}))  # type: ignore[arg-type]
     deadline = time.monotonic() + (operation.timeout or math.inf)
 
     def until(attempt: Callable[[], bool]) -> bool:
