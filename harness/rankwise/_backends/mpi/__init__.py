@@ -1,5 +1,63 @@
-"""An MPI process group on mpi4py."""
+"""Makes `init_process_group("mpi")` work on a torch that was built without MPI.
+
+torch ignores `register_backend("mpi")`, so this supplies the class that torch looks for instead.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch.distributed import distributed_c10d
+
+from rankwise._events.waits import Group
+from rankwise._settings import UsageError
+
+enlisted = False  # whether this process is a rank of an MPI job
+pids: list[int] = []  # of the job's ranks
 
 
+def is_native() -> bool:
+    return hasattr(torch._C._distributed_c10d, "ProcessGroupMPI")
+
+
+class ProcessGroupMPI:
+    """Stands in for torch's class of this name, which torch uses only to `create`."""
+
+    _worlds = 0  # default groups so far; torch starts its names again with each
+
+    @classmethod
+    def create(cls, ranks: list[int]) -> Any:
+        if not enlisted:
+            raise UsageError(
+                "the mpi backend needs the ranks of an MPI job: derive the test from "
+                'rankwise.MPITestCase, or give its distributed_suite launcher = "mpi"'
+            )
+        from rankwise._backends.mpi.group import ProcessGroupMPI4Py
+
+        asked = sys._getframe(1).f_locals  # torch passes on neither the name nor the timeout
+        cls._worlds += not ranks
+        name = asked.get("group_name", "") + f"/{cls._worlds}" * (cls._worlds > 1)
+        timeout = asked.get("timeout") or distributed_c10d.default_pg_timeout
+        return ProcessGroupMPI4Py(Group(name, tuple(ranks or range(len(pids)))), timeout)
+
+
+@functools.cache
 def install() -> None:
-    pass
+    """Outside an MPI job the backend stays unavailable, but asking for it says what to do."""
+    if is_native():
+        return
+
+    def is_mpi_available() -> bool:
+        creating = sys._getframe(1).f_code.co_name == "_new_process_group_helper"
+        return creating or distributed_c10d._MPI_AVAILABLE
+
+    vars(distributed_c10d).update(
+        ProcessGroupMPI=ProcessGroupMPI, is_mpi_available=is_mpi_available
+    )
+
+
+def offer() -> None:
+    """Have `dist.is_mpi_available()` say yes, so that tests which ask are not skipped."""
+    install()
+    distributed_c10d._MPI_AVAILABLE = True

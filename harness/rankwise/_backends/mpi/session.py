@@ -1,0 +1,113 @@
+"""A rank's way into its MPI job: load the library in the template, and call MPI_Init after the fork.
+
+MPI_Finalize is never called. It is collective, so it would turn one rank's failure into a hang, and
+it would only please the launcher, whose opinion nobody asks.
+"""
+
+import contextlib
+import os
+import sys
+from typing import Any
+
+from rankwise._backends import mpi
+from rankwise._events.commands import Call
+from rankwise._events.wire import Channel
+from rankwise._launch import child
+from rankwise._launch.mpi import shim
+from rankwise._launch.mpi.records import DEFAULTS, Enlisted, Place
+
+_NATIVE = "torch's own"
+
+
+def _loaded() -> Any:
+    return sys.modules.get("mpi4py.MPI")
+
+
+def load(module: Call | None = None) -> None:
+    """Import the test `module` so that importing mpi4py, as it well may, does not start MPI."""
+    for name, value in DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    mpi.offer()
+    os.environ["MPI4PY_RC_INITIALIZE"] = "0"
+    try:
+        if not mpi.is_native():
+            with contextlib.suppress(ImportError, RuntimeError):  # each rank will report it
+                import rankwise._backends.mpi.group  # noqa: F401
+        if module is not None:
+            module()
+    finally:
+        del os.environ["MPI4PY_RC_INITIALIZE"]
+    if _loaded() and _loaded().Is_initialized():
+        raise RuntimeError("importing the test called MPI_Init, which no fork survives")
+
+
+def serve(
+    channel: Channel,
+    stem: str,
+    failure: BaseException | None,
+    forked: bool,
+    then: Call,
+    module: Call | None = None,
+) -> None:
+    """Join the job, import `module` if no template has, and `then` be a rank like any other."""
+    place = channel.receive()
+    if not isinstance(place, Place):
+        os._exit(0)
+    try:
+        channel.send(Enlisted(_enlist(place)))
+    except Exception as error:
+        channel.send(Enlisted(problem=str(error)))
+        channel.receive()
+        os._exit(1)
+    if module is not None and failure is None:
+        child.loading = True
+        try:
+            module()
+        except BaseException as error:
+            failure = error
+        child.loading = False
+    then(channel, stem, failure, forked)
+
+
+def _enlist(place: Place) -> str:
+    """Take over a shim's place, and name the backend."""
+    os.environ.update(place.environment)
+    with contextlib.suppress(OSError):  # the launcher may have a wider cpuset than this process
+        os.sched_setaffinity(0, place.cpus)
+    if place.relay is not None:
+        os.environ["PMI_FD"] = str(shim.connect(place.relay).detach())
+    mpi.enlisted = True
+    if mpi.is_native() and not _loaded():
+        return _NATIVE  # it calls MPI_Init itself, and mpi4py may be linked to another MPI
+    try:
+        import mpi4py
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise RuntimeError(
+            f"this torch has no MPI backend, and mpi4py does not load ({error}). "
+            "Install it with `pip install 'rankwise[mpi]'`"
+        ) from None
+    vendor, version = MPI.get_vendor()
+    library = f"{vendor} {'.'.join(map(str, version))}"
+    if MPI.Init_thread(MPI.THREAD_MULTIPLE) < MPI.THREAD_MULTIPLE:
+        raise RuntimeError(f"{library} was built without MPI_THREAD_MULTIPLE")
+    world = MPI.COMM_WORLD
+    if (world.rank, world.size) != (place.rank, place.size):
+        raise RuntimeError(
+            f"to {library} it is rank {world.rank} of {world.size}, not of {place.size}. "
+            "The launcher must belong to the MPI that mpi4py uses: name it in RANKWISE_MPIEXEC"
+        )
+    mpi.pids = world.allgather(os.getpid())
+    unlink_segments()
+    if mpi.is_native():
+        return _NATIVE
+    return f"rankwise's process group on mpi4py {mpi4py.__version__} and {library}"
+
+
+def unlink_segments() -> None:
+    """Once every rank has mapped MPICH's shared memory, drop its name: then no death leaks it."""
+    with open("/proc/self/maps", errors="replace") as maps:
+        paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "/dev/shm/mpich_" in line}
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)

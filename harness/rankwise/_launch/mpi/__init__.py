@@ -1,0 +1,103 @@
+"""Ranks that are the processes of an MPI job.
+
+    keeper
+    ├─ mpiexec
+    │  └─ shims      one for each rank: holds its place in the job
+    └─ templates
+       └─ ranks      each takes the place of one shim, and then calls MPI_Init
+
+A launcher cannot be trusted with the ranks themselves. It merges their output, kills all of them
+when one aborts, and may exit with 0 when one is killed. So it starts only shims, and the ranks stay
+children of a nursery, with a log and a true exit status each, and with torch already imported.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from rankwise._events.commands import Call, Context
+from rankwise._launch.local import estate
+from rankwise._launch.mpi.job import Job, find_command
+from rankwise._launch.mpi.records import Enlisted
+from rankwise._launch.process import Launcher, Process, Recipe, Waiter
+from rankwise._settings import Settings
+
+_SESSION = "rankwise._backends.mpi.session"
+
+
+@dataclass
+class _Rank(Process):
+    job: Job
+
+    def discard(self) -> None:
+        super().discard()
+        self.job.vacate()
+
+
+class MPILauncher:
+    def __init__(
+        self, recipe: Recipe, command: list[str], fresh: bool, notify: Callable[[str], None]
+    ) -> None:
+        self.backend = ""  # what serves init_process_group("mpi"), once ranks have started
+        self._recipe, self._command, self._fresh, self._notify = recipe, command, fresh, notify
+        self._local: Launcher | None = None
+
+    def start(self, size: int, context: Context, wait: Waiter) -> list[Process]:
+        with contextlib.ExitStack() as undo:
+            processes = self._idle_ranks(size, context, wait)
+            for process in processes:
+                undo.callback(process.discard)
+            job = Job(estate().keeper, self._command, size, context)
+            undo.callback(job.close)
+            for process, place in zip(processes, job.places(wait), strict=True):
+                process.channel.send(place)
+            self._await_init(processes, job, wait)
+            undo.pop_all()
+        return [_Rank(**vars(process), job=job) for process in processes]
+
+    def prepare(self, size: int, imported: Collection[str] = ()) -> None:
+        if self._local is not None:
+            self._local.prepare(size, imported)
+
+    def _idle_ranks(self, size: int, context: Context, wait: Waiter) -> list[Process]:
+        base, module, serve = self._recipe.base, self._recipe.module, self._recipe.serve
+        if not self._fresh:
+            load = Call(f"{_SESSION}:load", {"module": module})
+            recipe = Recipe(base, load, Call(f"{_SESSION}:serve", {"then": serve}))
+            self._local = estate().launcher(recipe, context, False, self._notify)
+            processes = self._local.start(size, context, wait)
+            if processes[0].nursery is not estate().keeper:
+                return processes
+            for process in processes:
+                process.discard()
+        # The test's imports may be what uses MPI, so a fresh interpreter joins its job first.
+        serve = Call(f"{_SESSION}:serve", {"then": serve, "module": module})
+        recipe = Recipe(base, Call(f"{_SESSION}:load"), serve)
+        self._local = estate().launcher(recipe, context, True, self._notify)
+        return self._local.start(size, context, wait)
+
+    def _await_init(self, processes: list[Process], job: Job, wait: Waiter) -> None:
+        """MPI_Init is collective: if one rank fails in it, the others may wait for ever."""
+        waiting = dict(enumerate(processes))
+        while waiting:
+            job.wait_for([p.channel for p in waiting.values()], next(iter(waiting.values())), wait)
+            for rank, process in list(waiting.items()):
+                if not job.is_ready(process.channel):
+                    continue
+                answer: Enlisted | None = process.channel.receive()
+                if answer is None or answer.problem:
+                    problem = answer.problem if answer else "it died in MPI_Init"
+                    raise job.error(f"rank {rank} could not join the job: {problem}", process.log)
+                self.backend = answer.backend
+                del waiting[rank]
+        news = f"rankwise: MPI jobs start with {job.program}; the mpi backend is {self.backend}"
+        if news not in estate().told:
+            estate().told.add(news)
+            self._notify(news)
+
+
+def launcher(
+    recipe: Recipe, context: Context, settings: Settings, notify: Callable[[str], None]
+) -> MPILauncher:
+    command = find_command(settings.mpiexec, context)
+    return MPILauncher(recipe, command, settings.start_method == "fresh", notify)

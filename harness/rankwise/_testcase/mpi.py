@@ -1,0 +1,83 @@
+"""One MPI job for a whole class."""
+
+import itertools
+from collections.abc import Callable
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from rankwise._backends import mpi
+from rankwise._events.commands import Call, Context
+from rankwise._launch.mpi import MPILauncher
+from rankwise._launch.process import Launcher
+from rankwise._supervisor.world import Result
+from rankwise._testcase import base, host
+from rankwise._testcase.continuous import MultiProcContinuousTest
+from rankwise._testcase.decorators import Comms
+
+__unittest = True
+
+mpi.offer()  # skip conditions are evaluated as the test's module is imported, in the parent too
+
+_stores = itertools.count()
+_launchers: dict[type, Launcher] = {}  # the latest of each class
+
+
+class MPITestCase(MultiProcContinuousTest):
+    """Runs all the test methods of a class in one MPI job, with a ready "mpi" process group.
+
+    A test may destroy the default group, or replace it: the next test gets a new one in the same
+    job. After a failure, an abort or a crash, a new job runs the rest.
+    """
+
+    def __init__(self, method_name: str = "runTest", methodName: str = "runTest") -> None:
+        super().__init__(method_name, methodName)
+        member = base.member()
+        if member and member.seat.continuous and dist.is_initialized():
+            if dist.get_backend() == "mpi":
+                self.addCleanup(self._renew_default_group, dist.group.WORLD)  # runs last
+
+    @classmethod
+    def backend_str(cls) -> str | None:
+        return "mpi"
+
+    @classmethod
+    def _init_pg(cls, rank: int, world_size: int, rdvz_file: str) -> None:
+        from rankwise._backends.mpi.session import unlink_segments
+
+        member = base.member()
+        assert member is not None, "_init_pg belongs in a rank"
+        backend = (member.kept["comms"] or Comms()).backend or cls.backend_str
+        if (backend() if callable(backend) else backend) != "mpi":
+            return super()._init_pg(rank, world_size, rdvz_file)
+        dist.init_process_group("mpi", timeout=cls.timeout)
+        if (dist.get_rank(), dist.get_world_size()) != (rank, world_size):
+            raise RuntimeError(
+                f"to torch's MPI this is rank {dist.get_rank()} of {dist.get_world_size()}, not "
+                f"{rank} of {world_size}: name the launcher of that MPI in RANKWISE_MPIEXEC"
+            )
+        if mpi.is_native():
+            dist.barrier()
+            unlink_segments()
+        # torch gives an MPI group no store, and without one new_group(backend="gloo") fails.
+        store = dist.FileStore(f"{rdvz_file}-mpi{next(_stores)}", world_size)
+        distributed_c10d._world.pg_map[distributed_c10d._get_default_group()] = ("mpi", store)
+
+    def _renew_default_group(self, original: object) -> None:
+        member = base.member()
+        assert member is not None and member.guard is not None and self.rdvz_file is not None
+        if dist.group.WORLD is not original:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            self._init_pg(member.seat.rank, member.seat.size, self.rdvz_file)
+            member.guard.accept("process groups")
+
+    def _launcher(self, module: Call, context: Context) -> Launcher:
+        _launchers[type(self)] = host.current.launcher(module, context, mpi=True)
+        return _launchers[type(self)]
+
+    def _execute(self, body: Callable[[], object]) -> Result:
+        result = super()._execute(body)
+        if isinstance(launcher := _launchers.get(type(self)), MPILauncher) and launcher.backend:
+            host.current.label("mpi_backend", launcher.backend)
+        return result
