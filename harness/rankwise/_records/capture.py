@@ -1,0 +1,153 @@
+"""Puts a failure's bundle together."""
+
+import math
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rankwise import _settings
+from rankwise._records import archive, machine, privacy, sources
+from rankwise._records.schema import Cause, Failure, Manifest, Target
+
+if TYPE_CHECKING:
+    from rankwise._records.evidence import Evidence
+
+_MOST_TEXT = 256 << 10
+# Settings that say where things are on this machine, not what the test does.
+_LOCAL_SETTINGS = ("log_dir", "mpiexec", "rerun", "slow")
+# pytest's own options that change what a test does.
+_OPTIONS = {
+    *("-p", "-o", "--override-ini", "-W", "--pythonwarnings", "--import-mode", "--assert"),
+    *("--runxfail", "--noconftest"),
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    """How the failing run was started."""
+
+    root: Path
+    environment: Mapping[str, str]
+    arguments: Sequence[str]
+    paths: Collection[str] = ()  # those of `arguments` that name tests
+    started: float = math.inf
+
+    @property
+    def target(self) -> Target | None:
+        """None unless this is a `distributed_suite`, as opposed to a pytest that it started."""
+        get = self.environment.get
+        workspace = Path(get("RUNFILES_DIR", ""), get("TEST_WORKSPACE", ""))
+        if (
+            digest := get("RANKWISE_RUNTIME_DIGEST")
+        ) and workspace.resolve() == self.root.resolve():
+            return Target(get("TEST_TARGET", ""), digest)
+        return None
+
+
+def failure_of(run: Run, cause: Cause, text: str, evidence: "Evidence | None") -> Failure:
+    """`cause` stands in where the ranks did not fail, or there were none."""
+    redact = privacy.redactor(run.environment, os.environ)
+
+    def clean(words: str) -> str:
+        words = redact(words)
+        return words if len(words) <= _MOST_TEXT else f"{words[:_MOST_TEXT]}\n... the rest is cut"
+
+    causes = (evidence.causes if evidence else ()) or (cause,)
+    lanes = [
+        replace(
+            lane,
+            log=redact(lane.log),
+            marks=tuple(replace(mark, text=redact(mark.text)) for mark in lane.marks),
+        )
+        for lane in (evidence.lanes if evidence else ())
+    ]
+    return Failure(
+        tuple(Cause(clean(c.summary), clean(c.detail), c.ranks) for c in causes[:100]),
+        clean(text),
+        evidence.seconds if evidence else 0.0,
+        tuple(lanes),
+    )
+
+
+def bundle_of(
+    run: Run,
+    test: str,
+    file: Path,
+    failure: Failure,
+    evidence: "Evidence | None" = None,
+    usage: sources.Usage | None = None,
+    schedule: str | None = None,
+) -> archive.Bundle:
+    """`usage` is needed outside Bazel, where nothing declares the test's files."""
+    settings = evidence.settings if evidence else _settings.current()
+    hardware = evidence.device if evidence else settings.device
+    folder: str | None = str(file.resolve().parent)
+    if usage is None:
+        runfiles = run.root.parent
+        selection = sources.of_runfiles(runfiles, run.root, file, run.started)
+        # Runfiles link into the checkout. On a worker they are copies, and git knows nothing.
+        folder = folder if file.is_symlink() else None
+    else:
+        selection = sources.of_usage(usage, file)
+    before = evidence.before if evidence else ()
+    # A failure at the ranks' exit is reported on the last test that they ran.
+    before = before[:-1] if evidence and evidence.at_exit and before[-1:] == (test,) else before
+    manifest = Manifest(
+        test,
+        machine.now(),
+        hardware,
+        selection.layout,
+        world_size=evidence.size if evidence else None,
+        before=before,
+        settings={
+            name: str(value)
+            for name, value in vars(settings).items()
+            if value is not None and name not in _LOCAL_SETTINGS
+        },
+        schedule=schedule,
+        arguments=tuple(_arguments(run, selection)),
+        environment=privacy.allowed(run.environment),
+        commit=machine.commit(folder),
+        machine=machine.facts(hardware),
+        bazel=run.target,
+        omitted=dict(list(selection.omitted.items())[:1000]),
+    )
+    runtime = (sources.locks(hardware), sources.built()) if run.target else ()
+    return archive.Bundle(manifest, failure, selection.files, *runtime)
+
+
+def _arguments(run: Run, selection: sources.Selection) -> Iterator[str]:
+    """The options that shape the test: a few of pytest's, and those that its own code defines."""
+    redact = privacy.redactor(run.environment)
+    words = [word for word in run.arguments if word not in run.paths]
+    for index, word in enumerate(words):
+        name = word.partition("=")[0] if word.startswith("--") else word[:2]
+        defined = word.startswith("--") and any(selection.mentions(q + name + q) for q in "\"'")
+        if name in _OPTIONS or (defined and not name.startswith("--rankwise-")):
+            option = [word]
+            for value in words[index + 1 :] if word == name else ():
+                if value.startswith("-") and not value[1:2].isdigit():
+                    break
+                option.append(value)
+            whole = " ".join(option)
+            if not privacy.is_secret(name, whole) and redact(whole) == whole:
+                yield from option
+
+
+def bundle_crash(
+    folder: str, test: str, message: str, details: str, arguments: Sequence[str]
+) -> str | None:
+    """For the Bazel runner, when pytest died in `test`. The report must not depend on success."""
+    try:
+        run = Run(Path.cwd(), dict(os.environ), arguments)
+        if run.target is None:
+            return None
+        failure = failure_of(run, Cause(message, details), f"{message}\n{details}", None)
+        bundle = bundle_of(run, test, run.root / test.partition("::")[0], failure)
+        return str(archive.write(bundle, Path(folder)))
+    except Exception as error:
+        print(f"rankwise: no bundle for {test}: {error}", file=sys.stderr)
+        return None

@@ -1,0 +1,105 @@
+"""Keeps what is known of a ranked test at its verdict, before its ranks' files are removed."""
+
+import contextlib
+import os
+import time
+import weakref
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rankwise._events.commands import Call
+from rankwise._launch.local import estate
+from rankwise._records import lanes, tape
+from rankwise._records.schema import Cause, Lane
+from rankwise._settings import Settings
+from rankwise._supervisor.logs import Log
+from rankwise._supervisor.observer import Extension
+from rankwise._supervisor.world import Result, Test, World
+
+_HEAD, _TAIL = 64 << 10, 192 << 10  # bytes kept of one rank's log
+
+
+@dataclass(frozen=True)
+class Evidence:
+    size: int
+    device: str
+    settings: Settings
+    before: tuple[str, ...]
+    opened: dict[str, bool]  # as `opened.Listener` is told
+    at_exit: bool
+    causes: tuple[Cause, ...] = ()
+    lanes: tuple[Lane, ...] = ()
+    seconds: float = 0.0
+
+
+@dataclass
+class _Reel:
+    stem: str
+    began: float = 0.0
+    opened: dict[str, bool] = field(default_factory=dict)
+    taken: int = 0  # bytes read of the ranks' list of opened files
+
+
+class Witness(Extension):
+    def __init__(self, files: bool) -> None:
+        self.latest: Evidence | None = None
+        self._files = files
+        self._reels: weakref.WeakKeyDictionary[World, _Reel] = weakref.WeakKeyDictionary()
+
+    def in_ranks(self, test: Test, world: World) -> Call:
+        if world not in self._reels:
+            self._reels[world] = _Reel(estate().keeper.path("tape"))
+        reel = self._reels[world]
+        reel.began = time.monotonic()
+        return Call(f"{tape.__name__}:recording", {"stem": reel.stem, "files": self._files})
+
+    def concluded(self, test: Test | None, world: World, result: Result) -> None:
+        reel = self._reels.get(world)
+        failed = result.verdict.outcome == "failed"
+        if reel and self._files:
+            _take_opened(reel)
+        if failed or (test and not (self.latest and self.latest.causes)):
+            before, opened = tuple(world.history), reel.opened if reel else {}
+            known = world.size, world.device, world.settings, before, opened
+            self.latest = Evidence(*known, at_exit=test is None)
+            if failed:
+                self.latest = _with_failure(self.latest, reel, world, result)
+        if reel and world.over:
+            rings = [tape.ring_path(reel.stem, rank) for rank in range(world.size)]
+            for path in [*rings, tape.files_path(reel.stem)]:
+                Path(path).unlink(missing_ok=True)
+
+
+def _with_failure(known: Evidence, reel: _Reel | None, world: World, result: Result) -> Evidence:
+    causes = tuple(Cause(c.summary, c.detail, c.ranks) for c in result.verdict.causes)
+    if reel is None:
+        return replace(known, causes=causes)
+    found = tuple(
+        replace(lanes.read(reel.stem, log.rank, reel.began, result.events), log=_text_of(log))
+        for log in world.logs
+    )
+    times = [mark.at for lane in found for mark in lane.marks]
+    times += [op.done or op.waited or op.issued for lane in found for op in lane.operations]
+    return replace(known, causes=causes, lanes=found, seconds=max(times, default=0.0))
+
+
+def _take_opened(reel: _Reel) -> None:
+    with contextlib.suppress(FileNotFoundError), open(tape.files_path(reel.stem), "rb") as file:
+        file.seek(reel.taken)
+        for entry in file.read().split(b"\0")[:-1]:
+            reel.taken += len(entry) + 1
+            reel.opened.setdefault(os.fsdecode(entry[1:]), entry.startswith(b"w"))
+
+
+def _text_of(log: Log) -> str:
+    try:
+        with open(log.path, "rb") as file:
+            length = file.seek(0, os.SEEK_END) - log.start
+            file.seek(log.start)
+            data = file.read(_HEAD)
+            if (cut := length - _HEAD - _TAIL) > 0:
+                data += f"\n... {cut:,} bytes cut ...\n".encode()
+                file.seek(cut, os.SEEK_CUR)
+            return (data + file.read(_TAIL)).decode(errors="backslashreplace")
+    except FileNotFoundError:
+        return ""

@@ -1,0 +1,69 @@
+"""The facts about a machine and a checkout that can change how a test goes.
+
+`python -m rankwise._records.machine HARDWARE` prints them as another interpreter sees them.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import platform
+import subprocess
+import sys
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+
+from rankwise._hardware import count_devices
+
+_PACKAGES = ("torch", "numpy", "pytest", "mpi4py")
+LOCKED = ("python", *_PACKAGES)  # the facts that a runtime fixes
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
+
+
+def _own_digest() -> str:
+    """Under Bazel rankwise is not installed and has no version, so its source names it."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return "source " + hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+
+
+@functools.cache
+def facts(hardware: str) -> dict[str, str]:
+    found = {"python": platform.python_version(), "rankwise": _own_digest()}
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    found["system"] = f"{platform.system()} {platform.release()} {platform.machine()}"
+    with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as file:
+        model = next(line for line in file if line.startswith("model name"))
+        found["processor"] = model.partition(":")[2].strip()
+    found["cpus"] = str(count_devices("cpu"))
+    if hardware != "cpu":
+        found["devices"] = str(count_devices(hardware))
+    return found
+
+
+@functools.cache
+def commit(folder: str | None) -> str | None:
+    """RANKWISE_COMMIT, or else git's word, with "-dirty" after it if tracked files differ."""
+    if (given := os.environ.get("RANKWISE_COMMIT")) or folder is None:
+        return given or None
+
+    def git(*arguments: str) -> "subprocess.CompletedProcess[str]":
+        command = ["git", "--no-optional-locks", "-C", folder, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, timeout=2)
+
+    found = None
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        found = git("rev-parse", "--verify", "--quiet", "HEAD").stdout.strip() or None
+        if found and git("diff", "--quiet", "HEAD").returncode == 1:
+            found += "-dirty"
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(facts(sys.argv[1])))

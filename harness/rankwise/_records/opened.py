@@ -1,0 +1,52 @@
+"""Notices which files a process opens, to find a test's data where no build rule declares it."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from typing import Any
+
+# Each is told of a file once: its path, and whether this process made or emptied it.
+Listener = Callable[[str, bool], None]
+
+_OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_SYSTEM = (
+    *("/proc/", "/sys/", "/dev/", "/etc/", _OURS),
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib")),
+)
+_listeners: dict[Listener, set[str]] = {}
+_hooked = False
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file belongs to the system, Python, rankwise or an installed package."""
+    return path.startswith(_SYSTEM) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def listen(listener: Listener) -> None:
+    global _hooked
+    _listeners.setdefault(listener, set())
+    if not _hooked:  # an audit hook cannot be removed
+        _hooked = True
+        sys.addaudithook(_hear)
+
+
+def stop(listener: Listener) -> None:
+    _listeners.pop(listener, None)
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or not _listeners:
+        return
+    try:
+        path = os.path.abspath(os.fsdecode(arguments[0]))
+        if is_installed(path):
+            return
+        for listener, seen in list(_listeners.items()):
+            if path not in seen:
+                exists, flags = os.path.exists(path), arguments[2]
+                if exists or flags & os.O_CREAT:
+                    seen.add(path)
+                    listener(path, not exists or bool(flags & os.O_TRUNC))
+    except (TypeError, ValueError, OSError):  # raising here would fail the test's own open()
+        pass

@@ -1,0 +1,50 @@
+"""Usage: python -m rankwise._records.replay PLAN. The pytest process of `rankwise repro`."""
+
+import json
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+
+def inside(test: str) -> str:
+    """A test's id without its file, whose path depends on where it is run."""
+    return test.partition("::")[2]
+
+
+class Sequencer:
+    """Runs the bundle's tests in the bundle's order, whatever the configuration selects."""
+
+    def __init__(self, tests: list[str]) -> None:
+        self._names = [inside(test) for test in tests]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        if hasattr(config.option, "numprocesses"):  # xdist would deal the tests to other ranks
+            config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        collected = {inside(item.nodeid): item for item in items}
+        yield
+        last = self._names[-1]
+        if last in collected:
+            items[:] = [collected[name] for name in self._names if name in collected]
+        else:  # a file or a class that could not be collected, or a test that is gone
+            prefix = f"{last}::" if last else ""
+            items[:] = [item for name, item in collected.items() if name.startswith(prefix)]
+
+
+def main() -> int:
+    plan = json.loads(Path(sys.argv.pop()).read_text())
+    os.chdir(plan["directory"])
+    return int(pytest.main(plan["arguments"], plugins=[Sequencer(plan["tests"])]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

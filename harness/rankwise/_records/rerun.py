@@ -1,0 +1,197 @@
+"""Lays a bundle out in a scratch folder, and runs its tests there or in a working tree."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+
+from rankwise import _settings
+from rankwise._records import machine, privacy, runlog, schema
+from rankwise._records.archive import Bundle
+from rankwise._records.runtimes import Runtime
+from rankwise._settings import UsageError
+
+_PACKAGE = Path(os.path.abspath(__file__)).parents[1]
+# Of this shell's own settings, those that only say where things are.
+_KEPT = ("RANKWISE_CACHE", "RANKWISE_MPIEXEC", "RANKWISE_LOG_DIR", "RANKWISE_TEST_INVENTORY")
+_STEERING = ("RANKWISE_", "PYTEST_", "EXPECTTEST_", "RUNFILES_", "TEST_", "TESTBRIDGE_", "BUILD_W")
+_OPTIONS = (
+    # By its module, since a locked runtime has no entry point for it.
+    *("-p", "no:rankwise", "-p", "rankwise._plugin", "--maxfail=0", "--rankwise-bundles="),
+    *("--rankwise-quarantined=run", "--rankwise-retries=0", "--rankwise-repeat=1"),
+    *("--rankwise-shuffle=off", "-W", "ignore::pytest.PytestAssertRewriteWarning"),
+)
+
+
+def find_working_tree(bundle: Bundle) -> Path:
+    """The nearest folder, from this one up, that has the test's file where the bundle had it."""
+    layout, here = bundle.manifest.layout, Path.cwd()
+    file = os.path.relpath(layout.file, layout.root)
+    for folder in (here, *here.parents):
+        if (folder / file).is_file():
+            return folder
+    raise UsageError(f"there is no {file} in {here} or above it; run --working-tree in the project")
+
+
+def counterpart(bundle: Bundle, tree: Path, name: str) -> Path:
+    """Where a working tree has the bundle's file or folder `name`."""
+    return Path(os.path.abspath(tree / os.path.relpath(name, bundle.manifest.layout.root)))
+
+
+class Rerun:
+    def __init__(
+        self,
+        bundle: Bundle,
+        scratch: Path,
+        hardware: str,
+        runtime: Runtime | None,
+        tree: Path | None,
+    ) -> None:
+        self._bundle, self._manifest = bundle, bundle.manifest
+        self._scratch, self._hardware, self._runtime = scratch, hardware, runtime
+        self._files = scratch / "files"
+        # Runfiles hold more than the checkout has, so there the checkout is laid over them.
+        self._tree = None if bundle.manifest.bazel else tree
+        try:
+            bundle.extract(self._files)
+            if tree and bundle.manifest.bazel:
+                _lay_over(self._files / bundle.manifest.layout.root, tree)
+            self._provide_harness()
+        except OSError as error:
+            raise UsageError(f"cannot unpack the bundle in {scratch}: {error}") from None
+
+    def _at(self, name: str) -> str:
+        path = counterpart(self._bundle, self._tree, name) if self._tree else self._files / name
+        return os.path.normpath(path)
+
+    def _provide_harness(self) -> None:
+        """This rankwise, without the packages that are installed beside it."""
+        package = self._scratch / "harness/rankwise"
+        shutil.copytree(_PACKAGE, package, ignore=shutil.ignore_patterns("*.so"))
+        built = {package / name: file.data for name, file in self._bundle.built.items()}
+        sources = [path for path in built if path.suffix != ".so"]
+        unchanged = all(path.is_file() and path.read_bytes() == built[path] for path in sources)
+        if unchanged and self._runtime and self._hardware == self._manifest.hardware:
+            for path in built.keys() - set(sources):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(built[path])
+
+    def _environment(self) -> dict[str, str]:
+        manifest, here = self._manifest, dict(os.environ)
+        recorded = privacy.allowed(here | {"RANKWISE_BUNDLE_ENV": ""}).items()
+        foreign = {name for name, value in recorded if privacy.is_portable(name, value)}
+        found = {
+            name: value
+            for name, value in here.items()
+            if name in _KEPT or not (name.startswith(_STEERING) or name in foreign)
+        }
+        found |= {n: v for n, v in manifest.environment.items() if privacy.is_portable(n, v)}
+        found |= {_settings.variable(name): value for name, value in self._settings()}
+        if manifest.schedule:
+            found["RANKWISE_SCHEDULE"] = manifest.schedule
+        path = [str(self._scratch / "harness"), *map(self._at, manifest.layout.imports)]
+        if self._runtime is None:
+            path += filter(None, here.get("PYTHONPATH", "").split(os.pathsep))
+        else:
+            found.pop("PYTHONHOME", None)
+            found |= self._bazel_environment(self._runtime.prefix)
+        return found | {"PYTHONPATH": os.pathsep.join(path)}
+
+    def _settings(self) -> Iterator[tuple[str, str]]:
+        known = {setting.name for setting in fields(_settings.Settings)}
+        wanted = {**self._manifest.settings, "device": self._hardware}
+        if self._hardware == "cpu":
+            wanted.pop("max_world_size", None)
+        return ((name, value) for name, value in wanted.items() if name in known)
+
+    def _bazel_environment(self, prefix: Path) -> dict[str, str]:
+        found = dict.fromkeys(("RUNFILES_DIR", "TEST_SRCDIR"), str(self._files))
+        flags = ("PYTHONNOUSERSITE", "PYTHONUNBUFFERED", "PYTEST_DISABLE_PLUGIN_AUTOLOAD")
+        found |= dict.fromkeys((*flags, "PYTHONDONTWRITEBYTECODE"), "1")
+        for variable in ("TEST_TMPDIR", "TEST_UNDECLARED_OUTPUTS_DIR"):
+            (self._scratch / variable).mkdir(exist_ok=True)
+            found[variable] = str(self._scratch / variable)
+        data = {"SSL_CERT_FILE": "ssl/cacert.pem", "PYTHONTZPATH": "share/zoneinfo"}
+        found |= {
+            n: os.environ.get(n, str(prefix / p)) for n, p in data.items() if (prefix / p).exists()
+        }
+        return found | {
+            "TEST_WORKSPACE": self._manifest.layout.root,
+            "TEST_TARGET": self._manifest.bazel.label if self._manifest.bazel else "",
+            "PATH": f"{prefix}/bin{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        }
+
+    def _python(self, module: str, argument: str) -> list[str]:
+        python = self._runtime.python if self._runtime else sys.executable
+        return [python, "-m", f"rankwise._records.{module}", argument]
+
+    def facts(self) -> dict[str, str]:
+        """The machine as the rerun's interpreter sees it."""
+        if self._runtime is None:
+            return machine.facts(self._hardware)
+        command, environment = self._python("machine", self._hardware), self._environment()
+        done = subprocess.run(command, cwd=self._scratch, env=environment, capture_output=True)
+        if done.returncode != 0:
+            said = done.stderr.decode(errors="replace").strip()
+            raise UsageError(f"the runtime in {self._runtime.prefix} does not start: {said}")
+        return dict(json.loads(done.stdout))
+
+    def run(self) -> runlog.Log:
+        """Run pytest on this terminal, and return its record."""
+        layout, record = self._manifest.layout, self._scratch / "record.jsonl"
+        ini = self._at(layout.configuration) if layout.configuration else os.devnull
+        root, directory = self._at(layout.root), self._at(layout.directory)
+        arguments = [self._at(layout.file), *self._manifest.arguments, *_OPTIONS]
+        arguments += ["-c", ini if os.path.isfile(ini) else os.devnull, f"--rootdir={root}"]
+        arguments += [f"--confcutdir={self._at('.')}", f"--rankwise-record={record}"]
+        arguments += ["-o", f"cache_dir={self._scratch / 'cache'}"]
+        # As options too, or the `addopts` of a configuration file would win.
+        settings = dict(self._settings())
+        for setting in fields(_settings.Settings):
+            if (
+                setting.metadata["help"]
+                and setting.default is not False
+                and setting.name in settings
+            ):
+                arguments.append(f"{_settings.option(setting.name)}={settings[setting.name]}")
+        plan = {
+            "directory": directory if os.path.isdir(directory) else root,
+            "arguments": arguments,
+            "tests": [*self._manifest.before, self._manifest.test],
+        }
+        (self._scratch / "plan.json").write_text(json.dumps(plan))
+        sys.stdout.flush()
+        command = self._python("replay", str(self._scratch / "plan.json"))
+        code = _wait_for(subprocess.Popen(command, cwd=self._scratch, env=self._environment()))
+        if record.is_file() and record.stat().st_size:
+            return runlog.read(record)
+        return runlog.Log(schema.Header(machine.now(), self._hardware), exit_code=code)
+
+
+def _wait_for(process: "subprocess.Popen[bytes]") -> int:
+    """If we are told to stop, pytest ends its ranks before their files are removed."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return process.wait()
+    except KeyboardInterrupt:
+        process.terminate()
+        process.wait()
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _lay_over(copy: Path, tree: Path) -> None:
+    for entry in tree.iterdir():
+        target = copy / entry.name
+        if target.is_dir() and entry.is_dir():
+            _lay_over(target, entry)
+        elif not target.is_dir() and (target.exists() or entry.name != "conftest.py"):
+            # Bazel would not load a conftest.py that the target does not declare.
+            target.unlink(missing_ok=True)
+            target.symlink_to(entry)
