@@ -1,0 +1,69 @@
+"""examples/consumer, as it stands in the checkout, through WORKSPACE and through MODULE.bazel."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+PLATFORMS = """
+host = use_extension("//host:extension.bzl", "host_platform")
+use_repo(host, "host_platform")
+"""
+
+
+@pytest.fixture(scope="module")
+def bazel(tmp_path_factory):
+    """One server of its own. The runtime comes from the cache that the checkout's Bazel uses."""
+    startup = [f"--output_base={tmp_path_factory.mktemp('output')}", "--nohome_rc"]
+
+    def run(*arguments):
+        result = subprocess.run(
+            ["../../bazelw", *startup, "--max_idle_secs=300", *arguments],
+            cwd=CHECKOUT / "examples/consumer",
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout.strip()
+
+    yield run
+    run("clean", "--expunge", "--noenable_bzlmod")
+
+
+def without_a_registry(installation, folder):
+    """Flags that put a stand-in in the place of each module that Bazel itself depends on."""
+    wanted = (installation / "embedded_tools/MODULE.bazel").read_text()
+    shutil.copytree(installation / "platforms", folder / "platforms")
+    flags = [f"--registry={folder.as_uri()}", "--lockfile_mode=off"]
+    for name in re.findall(r'bazel_dep\(name = "(.*?)"', wanted):
+        (folder / name).mkdir(exist_ok=True)
+        module = f'module(name = "{name}")\n' + PLATFORMS * (name == "platforms")
+        (folder / name / "MODULE.bazel").write_text(module)
+        flags.append(f"--override_module={name}={folder / name}")
+    python = folder / "rules_python/python"
+    python.mkdir()
+    (python / "BUILD").touch()
+    (python / "defs.bzl").write_text("def py_library(**kwargs):\n    native.py_library(**kwargs)\n")
+    return flags
+
+
+@pytest.mark.parametrize("declared_in", ["WORKSPACE", "MODULE.bazel"])
+def test_consumer_runs_its_suite(bazel, declared_in, tmp_path):
+    flags = ["--noenable_bzlmod"]
+    if declared_in == "MODULE.bazel":
+        installation = Path(bazel("info", "install_base", *flags))
+        flags = ["--noenable_workspace", *without_a_registry(installation, tmp_path)]
+    flags += ["--repository_disable_download", "--experimental_convenience_symlinks=ignore"]
+    bazel("test", "//...", "--nocache_test_results", *flags)
+    report = Path(bazel("info", "bazel-testlogs", *flags), "attention/attention_cpu/test.xml")
+    (case,) = ElementTree.parse(report).iter("testcase")
+    assert case.get("name") == "test_each_rank_gets_its_heads_of_every_token"
+    assert {child.tag for child in case}.isdisjoint({"skipped", "failure", "error"})
+    fetched = [path.name for path in Path(bazel("info", "output_base", *flags)).glob("external/*")]
+    assert [name for name in fetched if name.endswith("rankwise_runtime_cpu")]
+    assert not [name for name in fetched if re.search("rankwise_(compiler|runtime_cuda)", name)]
