@@ -4,7 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
+from _pytest import junitxml
 
+from rankwise import _settings
 from rankwise._settings import UsageError
 
 # Whether a failure leaves a bundle. Absent means yes, wherever there is a folder for bundles.
@@ -51,3 +53,11 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         except (UsageError, OSError) as error:
             raise pytest.UsageError(f"--rankwise-record: {error}") from None
     config.pluginmanager.register(Investigator(config, folder, for_record=record is not None))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Without this, a report could not tell a JUnit file from CPUs and one from GPUs apart."""
+    device, xml = _settings.current().device, session.config.stash.get(junitxml.xml_key, None)
+    if xml is not None and device != "cpu":
+        xml.add_global_property("rankwise_device", device)

@@ -20,7 +20,7 @@ from rankwise._settings import UsageError
 SUFFIX = ".tar.zst"
 MOST_PACKED, MOST_UNPACKED, MOST_MEMBERS = 64 << 20, 256 << 20, 10_000
 _FOLDERS = ("files", "locks", "built")
-_MAGIC = b"\x28\xb5\x2f\xfd"
+MAGIC = b"\x28\xb5\x2f\xfd"
 _SIP = 256  # bytes of zstd, which can hold 8 MiB: the size is checked between sips
 
 
@@ -116,7 +116,7 @@ def _decompress(packed: bytes) -> io.BytesIO:
         raise Malformed(f"it is too large: a bundle has at most {MOST_PACKED >> 20} MiB")
     if not packed:
         raise Malformed("it is empty, so it was truncated; fetch it again")
-    if not _MAGIC.startswith(packed[:4]):
+    if not MAGIC.startswith(packed[:4]):
         raise Malformed(f"it is not a rankwise bundle: it is not even a {SUFFIX} file")
     output, decoder = io.BytesIO(), zstandard.ZstdDecompressor().decompressobj()
     for start in range(0, len(packed), _SIP):

@@ -1,0 +1,53 @@
+"""Results as one HTML page, with no script and nothing to fetch."""
+
+import shlex
+from pathlib import Path
+
+import jinja2
+import markupsafe
+
+from rankwise._records import results, timeline
+from rankwise._records.results import Results
+from rankwise._report.text import printable
+
+_MOST_IN_FULL = 100  # failures with their logs and timelines; the others show their text
+_HEAD, _TAIL = 8_000, 40_000  # characters shown of one text
+
+
+def _as_text(value: object) -> object:
+    return printable(value) if type(value) is str else value
+
+
+def _clip(text: str) -> str:
+    if (cut := len(text) - _HEAD - _TAIL) <= 0:
+        return text
+    return f"{text[:_HEAD]}\n... {cut:,} characters cut ...\n{text[-_TAIL:]}"
+
+
+def render(found: Results) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"clip": _clip, "shell": shlex.quote, "in_words": results.in_words}
+    environment.filters["css"] = lambda status: status.lower().replace(" ", "-")
+    failures = found.having(results.FAILED, results.FLAKY)
+    failure_ids = {id(entry): n for n, (_, entry) in enumerate(failures)}
+    return (
+        environment.get_template("page.html.jinja")
+        .render(
+            style=markupsafe.Markup(Path(__file__).with_name("page.css").read_text()),
+            results=found,
+            failures=failures,
+            attention=found.having(results.NOT_RUN, results.LEAK, results.QUARANTINED),
+            cell_ids={(cell.suite, cell.hardware): n for n, cell in enumerate(found.cells)},
+            failure_id_of=lambda entry: failure_ids.get(id(entry)),
+            most_in_full=_MOST_IN_FULL,
+            timeline=timeline,
+        )
+        .lstrip()
+    )
