@@ -51,6 +51,7 @@ done
 
 unset PYTHONHOME RUNFILES_MANIFEST_FILE RUNFILES_MANIFEST_ONLY
 export RUNFILES_DIR=$runfiles PATH=$runtime/bin:$PATH PYTHONPATH=$python_path$runfiles
+export RANKWISE_RUNTIME_DIGEST=$digest
 export PYTHONNOUSERSITE=1 PYTHONDONTWRITEBYTECODE=1 PYTHONUNBUFFERED=1 %%exports%%
 if [[ -d $runtime/ssl ]]; then
   # OpenSSL and zoneinfo look for their data where the runtime was built.

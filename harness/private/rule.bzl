@@ -32,6 +32,14 @@ def _environment(ctx):
     if ctx.attr.hardware == "cpu":
         # Ranks share CPUs, so a test may ask for more than the reservation.
         environment.pop("RANKWISE_MAX_WORLD_SIZE")
+    if ctx.attr.adopt:
+        environment["RANKWISE_ADOPT"] = "1"
+
+    # A pool's worker reads this to mount the runtime that it has unpacked already.
+    environment["RANKWISE_RUNTIME_DIGEST"] = ctx.attr.runtime[0][RuntimeInfo].digest
+
+    # A bundle records and replays the variables that the target declares.
+    environment["RANKWISE_TARGET_ENV"] = ",".join(ctx.attr.env.keys())
     environment["RANKWISE_RERUN"] = _rerun_command(ctx)
     return environment
 
@@ -54,7 +62,10 @@ def _distributed_test_impl(ctx):
 
     # However the script is started, a target never passes on another kind of hardware.
     script = write_launcher(ctx, runtime, import_roots, arguments, {"RANKWISE_DEVICE": ctx.attr.hardware})
-    runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files._harness, sources).merge_all([
+
+    # With these, a bundle can install its runtime on another machine.
+    locks = [lock for lock in ctx.files._locks if lock.basename in ("cpu.json", ctx.attr.hardware + ".json")]
+    runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files._harness + locks, sources).merge_all([
         target[DefaultInfo].default_runfiles
         for target in ctx.attr.runtime + ctx.attr.deps + ctx.attr.data
     ])
@@ -63,6 +74,12 @@ def _distributed_test_impl(ctx):
     sees_our_devices = ctx.attr.hardware != "cpu" and not ctx.attr.remote
     return [
         DefaultInfo(executable = script, runfiles = runfiles),
+        coverage_common.instrumented_files_info(
+            ctx,
+            source_attributes = ["srcs", "deps"],
+            dependency_attributes = ["deps"],
+            extensions = ["py"],
+        ),
         RunEnvironmentInfo(
             environment = _environment(ctx),
             inherited_environment = ctx.attr.env_inherit + (DEVICE_VARIABLES if sees_our_devices else []),
@@ -73,6 +90,7 @@ distributed_test = rule(
     implementation = _distributed_test_impl,
     test = True,
     attrs = LAUNCHER_ATTRS | {
+        "adopt": attr.bool(),
         "data": attr.label_list(allow_files = True, cfg = to_hardware),
         "deps": attr.label_list(allow_files = [".py"], cfg = to_hardware),
         "env": attr.string_dict(),
@@ -88,6 +106,10 @@ distributed_test = rule(
         "shortage": attr.string(),
         "srcs": attr.label_list(allow_files = [".py"], mandatory = True),
         "world_size": attr.int(mandatory = True),
+        "_locks": attr.label_list(
+            default = [Label("//third_party:locks/{}.json".format(kind)) for kind in HARDWARE],
+            allow_files = True,
+        ),
         "_refusal": attr.label(default = Label(":refusal.sh.tpl"), allow_single_file = True),
     },
 )

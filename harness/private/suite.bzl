@@ -2,6 +2,7 @@
 
 load("@rankwise_devices//:devices.bzl", "DEVICES")
 load("//toolchains:hardware.bzl", "HARDWARE")
+load("//toolchains:pools.bzl", "test_properties")
 load(":rule.bzl", "SETTINGS", "distributed_test")
 
 visibility("//harness/...")
@@ -20,6 +21,8 @@ def distributed_suite(
         data = [],
         env = {},
         tags = [],
+        adopt = False,
+        exec_properties = {},
         **kwargs):
     """Declares the test target `NAME_HARDWARE` for each hardware.
 
@@ -33,13 +36,14 @@ def distributed_suite(
         data: Files that the tests read, through bazel-runfiles.
         env: Environment variables, with `$(rlocationpath)` and its kin expanded.
         tags: Tags besides the hardware's.
+        adopt: Whether to run files that are written on torch's own base classes.
+        exec_properties: Execution properties, which add to or replace those of the pool.
         **kwargs: Attributes of every Bazel test, such as `size`, `shard_count` and `args`.
     """
     problem = _find_problem(srcs, hardware, world_size, launcher, env, tags)
     if problem:
         fail("distributed_suite(name = {}): {}".format(repr(name), problem))
-    if not [tag for tag in tags if tag.startswith(("cpu:", "resources:cpu:"))]:
-        tags = tags + ["cpu:{}".format(world_size)]
+    reserves_cpus = [tag for tag in tags if tag.startswith(("cpu:", "resources:cpu:"))]
     for kind in hardware:
         shortage = _shortage(kind, world_size)
         distributed_test(
@@ -51,7 +55,9 @@ def distributed_suite(
             deps = deps,
             data = data,
             env = env,
-            tags = tags + [kind],
+            adopt = adopt,
+            exec_properties = test_properties(kind, world_size) | exec_properties,
+            tags = tags + ([] if reserves_cpus else ["cpu:{}".format(_cpus(kind, world_size))]) + [kind],
             remote = select({_IS_REMOTE: True, "//conditions:default": False}),
             # A target that cannot run must not depend on a runtime, or Bazel would fetch it first.
             runtime = select({
@@ -61,6 +67,13 @@ def distributed_suite(
             shortage = shortage,
             **kwargs
         )
+
+def _cpus(kind, world_size):
+    # Bazel knows nothing of devices, and waiting for a lease counts towards a test's timeout.
+    # Reserving the same share of the CPUs as of the devices makes Bazel do the waiting.
+    if kind == "cpu" or DEVICES[kind]["count"] < world_size:
+        return world_size
+    return max(world_size, DEVICES[kind]["cpus"] * world_size // DEVICES[kind]["count"])
 
 def _shortage(kind, need):
     if kind == "cpu" or DEVICES[kind]["count"] >= need:

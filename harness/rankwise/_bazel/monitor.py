@@ -12,12 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from . import junit, verdict
-from .journal import Journal, read_text, scratch_file
+from .journal import Journal, Problem, Run, read_text, scratch_file
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _AWAITED = {*_STOP_SIGNALS, signal.SIGCHLD}
 _DUMP_STACKS = signal.SIGRTMIN + 9
 _PR_SET_PDEATHSIG = 1
+_BUNDLE = "rankwise_bundle"
 # After SIGTERM, Bazel waits 15 s by default before SIGKILL, and other executors may wait less.
 _FIRST_REPORT_SECONDS = 0.5
 _GRACE_SECONDS = 12
@@ -49,6 +50,8 @@ def main(argv: list[str]) -> int:
         run, now = journal.replay(), time.monotonic()
         reported = list(run.problems)
         found = verdict.conclude(run, exit_code, read_text(stacks) if stopped else None, now)
+        if exit_code is not None:
+            _bundle_crashes(run, found, arguments)
         if xml:
             junit.write(run, os.environ.get("TEST_TARGET", "rankwise"), now - started, xml)
         if exit_code is None:
@@ -64,6 +67,19 @@ def main(argv: list[str]) -> int:
 
     exit_code, stopped = _wait(child, on_slow_stop=lambda: report(None, True))
     return 0 if report(exit_code, stopped) else 1
+
+
+def _bundle_crashes(run: Run, found: list[Problem], arguments: list[str]) -> None:
+    """A test that killed or hung pytest itself had nobody to write its bundle."""
+    outputs = os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
+    for case in run.cases.values():
+        problem = next((problem for problem in case.problems if problem in found), None)
+        if outputs and problem and _BUNDLE not in dict(case.properties):
+            from .._records.capture import bundle_crash
+
+            message, details = problem.message, problem.details
+            if path := bundle_crash(outputs, case.node_id, message, details, arguments):
+                case.properties.append((_BUNDLE, path))
 
 
 def _run_pytest(journal: Journal, sources: list[str], arguments: list[str]) -> int:

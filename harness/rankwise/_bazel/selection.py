@@ -54,7 +54,9 @@ def _is_marked_skip(item: pytest.Item) -> bool:
 
 def _group(item: pytest.Item) -> str:
     """Tests that share one set of ranks have the same group."""
-    if getattr(getattr(item, "cls", None), "_rankwise_continuous", False):
+    owner = getattr(item, "cls", None)
+    # `poison_pill` marks torch's own continuous class, in an adopted file.
+    if getattr(owner, "_rankwise_continuous", False) or hasattr(owner, "poison_pill"):
         return (item.getparent(pytest.Class) or item).nodeid
     marker = item.get_closest_marker("ranks")
     if marker is not None and marker.kwargs.get("continuous"):

@@ -5,11 +5,14 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
+from contextlib import ExitStack
 from types import FrameType
 
 import pytest
 
 from .._hardware import MissingHardware, require_devices
+from .._hardware.leases import hold_devices
+from . import lcov
 from .journal import Journal, read_text, scratch_file
 from .recorder import Recorder
 
@@ -18,17 +21,21 @@ _CONFIGURATIONS = ("pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "se
 
 def run(journal: Journal, sources: list[str], arguments: list[str]) -> int:
     """Runs the tests in `sources`, and returns pytest's exit code."""
-    try:
-        device = os.environ.get("RANKWISE_DEVICE", "cpu")
-        require_devices(device, int(os.environ.get("RANKWISE_WORLD_SIZE", 1)))
-    except MissingHardware as error:
-        journal.write("problem", tag="error", message=str(error), details="")
-        journal.write("infrastructure", message=str(error))
-        return 1
-    _export_settings()
-    recorder = Recorder(journal, sources)
-    _stop_on_sigterm(journal, recorder)
-    return int(pytest.main([*_options(), *sources, *arguments], plugins=[recorder]))
+    with ExitStack() as stack:
+        try:
+            device = os.environ.get("RANKWISE_DEVICE", "cpu")
+            need = int(os.environ.get("RANKWISE_WORLD_SIZE", 1))
+            require_devices(device, need)
+            stack.enter_context(hold_devices(device, need))
+        except MissingHardware as error:
+            journal.write("problem", tag="error", message=str(error), details="")
+            journal.write("infrastructure", message=str(error))
+            return 1
+        _export_settings()
+        stack.enter_context(lcov.measuring())
+        recorder = Recorder(journal, sources)
+        _stop_on_sigterm(journal, recorder)
+        return int(pytest.main([*_options(), *sources, *arguments], plugins=[recorder]))
 
 
 def _export_settings() -> None:
@@ -47,6 +54,8 @@ def _options() -> list[str]:
     options += [f"--rootdir={here}", f"--confcutdir={here}", "-v", "-ra"]
     if scratch := os.environ.get("TEST_TMPDIR"):
         options.append(f"--basetemp={scratch}/pytest")
+    if outputs := os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR"):
+        options.append(f"--rankwise-bundles={outputs}")
     if os.environ.get("TESTBRIDGE_TEST_RUNNER_FAIL_FAST") == "1":
         options.append("--exitfirst")
     return options

@@ -1,0 +1,136 @@
+"""Leases on accelerators, so that tests which run at once on one machine never share one.
+
+A lease is a set of file locks, so it ends with its process, however that process ends.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from .devices import MASK_VARIABLES, MissingHardware, require_devices, visible_devices
+from .inventory import Device, installed
+
+LEASED = "RANKWISE_LEASED"
+"""Names the hardware whose visible devices an ancestor of this process already holds."""
+
+# Bazel's sandbox gives each test a /tmp of its own, but shares /dev/shm.
+_DIRECTORY = "/dev/shm/rankwise-leases"
+_RETRY_SECONDS = 0.05
+
+
+@contextmanager
+def hold_devices(kind: str, need: int) -> Iterator[None]:
+    """Waits for `need` devices, and shows only those to the processes started in the block."""
+    if kind == "cpu" or os.environ.get(LEASED) == kind:
+        yield
+        return
+    announced = False
+
+    def announce() -> None:
+        nonlocal announced
+        if not announced:
+            announced = True
+            message = f"rankwise: waiting for {need} {kind} devices that other tests hold"
+            print(message, file=sys.stderr, flush=True)
+
+    with lease(kind, need, announce) as entries:
+        changes = {MASK_VARIABLES[kind]: ",".join(entries), LEASED: kind}
+        before = {name: os.environ[name] for name in changes if name in os.environ}
+        os.environ.update(changes)
+        try:
+            yield
+        finally:
+            for name in changes:
+                os.environ.pop(name, None)
+            os.environ.update(before)
+
+
+@contextmanager
+def lease(kind: str, need: int, on_wait: Callable[[], object]) -> Iterator[list[str]]:
+    """Yields the mask entries of `need` devices. `on_wait` may raise to give up waiting."""
+    require_devices(kind, need)
+    devices = installed(kind)
+    locks = {entry: _lock_names(kind, entry, devices) for entry in visible_devices(kind)}
+    everything = " ".join(sorted(name for names in locks.values() for name in names))
+    queue = f"queue-{hashlib.sha256(everything.encode()).hexdigest()[:16]}"
+
+    def pause() -> None:
+        on_wait()
+        time.sleep(_RETRY_SECONDS)
+
+    with ExitStack() as held:
+        # Only the head of the queue takes devices, or small tests could starve a large one.
+        with ExitStack() as head:
+            while not _take([queue], head):
+                pause()
+            while not (entries := _take_all_or_none(locks, need, held)):
+                pause()
+        yield entries
+
+
+def _lock_names(kind: str, entry: str, devices: list[Device]) -> list[str]:
+    """Every way to write a device in a mask must lead to the same locks."""
+    if kind == "xpu":
+        card, _, tile = entry.partition(".")
+        tiles = [int(tile)] if tile else range(devices[int(card)].tiles)
+        first = sum(device.tiles for device in devices[: int(card)])
+        return [f"xpu-{first + index}" for index in tiles]
+    if entry.startswith("MIG-"):
+        return [f"cuda-{entry.replace('/', '-')}"]
+    if entry.startswith("GPU-"):
+        return [f"cuda-{i}" for i, device in enumerate(devices) if device.uuid.startswith(entry)]
+    return [f"cuda-{int(entry)}"]
+
+
+def _take_all_or_none(locks: dict[str, list[str]], need: int, held: ExitStack) -> list[str]:
+    entries = []
+    with ExitStack() as attempt:
+        for entry, names in locks.items():
+            if _take(names, attempt):
+                entries.append(entry)
+            if len(entries) == need:
+                held.push(attempt.pop_all())
+                return entries
+    return []
+
+
+def _take(names: list[str], held: ExitStack) -> bool:
+    with ExitStack() as attempt:
+        for name in names:
+            descriptor = _open(name)
+            attempt.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            # Closing would not do: a forked child may still have the descriptor.
+            attempt.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        held.push(attempt.pop_all())
+    return True
+
+
+def _open(name: str) -> int:
+    """Opens a lock file, which every user of the machine shares."""
+    directory = Path(os.environ.get("RANKWISE_LEASE_DIR") or _DIRECTORY)
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    try:
+        with suppress(FileExistsError):
+            directory.mkdir(parents=True)
+            directory.chmod(0o1777)
+        with suppress(FileExistsError):
+            descriptor = os.open(directory / name, flags | os.O_CREAT | os.O_EXCL)
+            os.fchmod(descriptor, 0o444)
+            return descriptor
+        return os.open(directory / name, flags)
+    except OSError as error:
+        raise MissingHardware(
+            f"cannot lease devices: {error}. Set RANKWISE_LEASE_DIR to a directory that every "
+            "test on this machine can write."
+        ) from error

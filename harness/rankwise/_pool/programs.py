@@ -1,0 +1,81 @@
+"""Finds and starts the programs of the locked `pool` environment."""
+
+import os
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from rankwise._provision import install
+from rankwise._settings import UsageError
+
+_ENTER = str(Path(__file__).resolve().with_name("enter.py"))
+
+
+def installed_python() -> str:
+    """Returns the environment's interpreter, installing the environment on first use."""
+    return str(install.environment("pool") / "bin/python")
+
+
+def module_command(python: str, module: str, config: str) -> list[str]:
+    return [python, "-I", _ENTER, "module", module, config]
+
+
+def environment() -> dict[str, str]:
+    # PostgreSQL's client library obeys PG* variables, which are meant for the user's own databases.
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+    # We fork only to exec, and gRPC's fork handlers would stall the other threads' calls.
+    return kept | {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
+
+
+def path(name: str) -> str:
+    """Inside the environment: where one of its programs is."""
+    if name.startswith("buildbox-"):
+        return f"{sysconfig.get_path('platlib')}/buildstream/subprojects/buildbox/{name}"
+    return f"{sys.prefix}/bin/{name}"
+
+
+def start(
+    command: list[str], last_signal: int = signal.SIGKILL, **options: Any
+) -> "subprocess.Popen[bytes]":
+    """Starts a child that gets `last_signal` when the calling *thread* ends, however it ends."""
+    tether = [sys.executable, "-IS", _ENTER, "tether", str(os.getpid()), str(int(last_signal))]
+    options.setdefault("stdin", subprocess.DEVNULL)
+    # buildbox looks for bwrap on PATH.
+    env = os.environ | {"PATH": f"{sys.prefix}/bin:{os.environ.get('PATH', os.defpath)}"}
+    # In a session of its own, so that Ctrl-C reaches only us, and we choose the order of stopping.
+    return subprocess.Popen([*tether, *command], env=env, start_new_session=True, **options)
+
+
+def not_as_root(command: list[str]) -> list[str]:
+    return [sys.executable, "-IS", _ENTER, "demote", *command] if os.geteuid() == 0 else command
+
+
+def stop(process: "subprocess.Popen[bytes]", number: int, seconds: float = 10) -> None:
+    process.send_signal(number)
+    try:
+        process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
+
+
+def require_sandbox() -> None:
+    """Raises unless bubblewrap can make the namespaces that an action runs in."""
+    namespaces = [f"--unshare-{kind}" for kind in ("user", "pid", "net", "ipc", "uts")]
+    mounts = ["--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"]
+    command = [path("bwrap"), *namespaces, *mounts, "true"]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode != 0:
+        raise UsageError(
+            f"the sandbox is unavailable, and no action runs without it: {result.stderr.strip()}\n"
+            "It needs user namespaces. Allow them (sysctl user.max_user_namespaces, and on Ubuntu "
+            "kernel.apparmor_restrict_unprivileged_userns=0), or run the container privileged."
+        )
+
+
+def short(name: str) -> str:
+    """A path to `name` in our working directory that fits the 108 bytes of a socket's address."""
+    return f"/proc/{os.getpid()}/cwd/{name}"

@@ -1,0 +1,75 @@
+"""The platform properties by which actions and workers find each other."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+_KNOWN = ("pool", "devices", "cpus", "OSFamily", "ISA")
+
+
+@dataclass(frozen=True)
+class Need:
+    """What an action asks for. One with no properties is a build action, and takes one CPU."""
+
+    pool: str = "cpu"
+    devices: int = 0
+    cpus: int = 1
+
+    @classmethod
+    def parse(cls, properties: Mapping[str, str]) -> "Need":
+        """Raises ValueError for a property that no worker would honour."""
+        counts = {}
+        for name, value in properties.items():
+            if name not in _KNOWN:
+                raise ValueError(
+                    f"this server does not know the execution property {name!r}; "
+                    f"it knows {', '.join(_KNOWN)}"
+                )
+            if name in ("devices", "cpus"):
+                if not (value.isascii() and value.isdigit()):
+                    raise ValueError(f"the execution property {name}={value!r} must be a count")
+                counts[name] = int(value)
+        return cls(properties.get("pool", "cpu"), **counts)
+
+    def __str__(self) -> str:
+        return f"{self.pool}, {count(self.devices, 'device')}" if self.devices else self.pool
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a worker says of itself whenever it calls the server."""
+
+    worker: str
+    name: str
+    pool: str
+    hardware: str
+    total: int
+    """Its accelerators, or its CPUs."""
+    used: int
+    largest: int
+    """The most devices that it would give to an action now."""
+    running: int
+    state: str
+    """One of `serving`, `draining` and `gone`."""
+
+    def properties(self) -> dict[str, str]:
+        return {name: str(value) for name, value in asdict(self).items()}
+
+    @classmethod
+    def parse(cls, properties: Mapping[str, str]) -> "Offer":
+        words = {name: properties[name] for name in ("worker", "name", "pool", "hardware", "state")}
+        counts = {name: int(properties[name]) for name in ("total", "used", "largest", "running")}
+        return cls(**words, **counts)  # type: ignore[arg-type]
+
+    def device_counts(self, limit: int) -> range:
+        """An accelerator worker takes no action that wants no device: those are builds."""
+        return range(1) if self.hardware == "cpu" else range(1, limit + 1)
+
+    def could_serve(self, need: Need) -> bool:
+        return need.pool == self.pool and need.devices in self.device_counts(self.total)
+
+    def stock(self) -> str:
+        return count(self.total, "CPU" if self.hardware == "cpu" else f"{self.hardware} device")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""The server: BuildGrid, and the programs that it stands on."""

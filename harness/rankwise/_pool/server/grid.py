@@ -1,0 +1,118 @@
+"""Assembles BuildGrid's services."""
+
+from datetime import timedelta
+from importlib.resources import files
+from typing import Any
+
+import grpc
+from alembic import command
+from alembic.config import Config
+from buildgrid.server.actioncache.caches.remote_cache import RemoteActionCache
+from buildgrid.server.actioncache.instance import ActionCache
+from buildgrid.server.bots.instance import BotsInterface
+from buildgrid.server.cas.instance import ByteStreamInstance, ContentAddressableStorageInstance
+from buildgrid.server.cas.root_storage import RootStorage
+from buildgrid.server.cas.storage.remote import RemoteStorage
+from buildgrid.server.context import instance_context
+from buildgrid.server.exceptions import PermissionDeniedError
+from buildgrid.server.operations.instance import OperationsInstance
+from buildgrid.server.scheduler.assigner import PriorityAgeAssignerConfig
+from buildgrid.server.scheduler.impl import AgedJobHandlerOptions
+from buildgrid.server.server import Server
+from buildgrid.server.sql.provider import SqlProvider
+from sqlalchemy import create_engine
+
+from ..config import INSTANCE
+from .execution import Execution, Queue
+from .roster import SILENCE_SECONDS, Roster
+
+# Every action in flight holds a thread, and so does every idle worker.
+_THREADS = 2000
+_GRPC_OPTIONS = [
+    # By default a second server would silently share the port, and get half of the calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+]
+
+
+class _Results(RemoteActionCache):  # type: ignore[misc]
+    """Only passes are kept: a failure may be the machine's, and is worth running again."""
+
+    allow_updates = True
+
+    def update_action_result(self, action_digest: Any, action_result: Any) -> None:
+        if action_result.exit_code == 0:
+            super().update_action_result(action_digest, action_result)
+
+
+class _ReadOnlyResults(ActionCache):  # type: ignore[misc]
+    """A cached pass must come from a worker, never from a client's own machine."""
+
+    allow_updates = False
+
+    def update_action_result(self, action_digest: Any, action_result: Any) -> None:
+        raise PermissionDeniedError("only this pool's workers add to its action cache")
+
+
+class Grid:
+    def __init__(self, database: str, store: str) -> None:
+        _migrate(database)
+        self.roster = Roster()
+        storage = RootStorage(RemoteStorage(store, instance_name="", retries=3, max_backoff=1))
+        results = _Results(store, instance_name="", retries=3, max_backoff=1)
+        assigner = PriorityAgeAssignerConfig(
+            name="assigner", count=1, interval=0.1, jitter_factor=0, failure_backoff=5
+        )
+        self.queue = Queue(
+            SqlProvider(connection_string=database, pool_size=20, max_overflow=40, pool_timeout=60),
+            storage,
+            property_set=self.roster,
+            action_cache=results,
+            assigner_configs=[assigner],
+            bot_session_keepalive_timeout=SILENCE_SECONDS,
+            session_expiry_timer_interval=1,
+            max_execution_timeout=int(timedelta(days=7).total_seconds()),
+            proactive_fetch_full_queue=True,
+            pruning_options=AgedJobHandlerOptions(job_max_age=timedelta(days=1)),
+            poll_interval=0.5,
+            bot_poll_interval=0.5,
+        )
+        self._execution = Execution(self.queue, self.roster)
+        self._server = Server(False, grpc.Compression.NoCompression, False, _GRPC_OPTIONS, _THREADS)
+        for service in (
+            self._execution,
+            BotsInterface(self.queue, long_poll_during_execution=False),
+            OperationsInstance(self.queue),
+            ContentAddressableStorageInstance(storage),
+            ByteStreamInstance(storage),
+            _ReadOnlyResults(results),
+        ):
+            self._server.register_instance(INSTANCE, service)
+
+    def start(self, addresses: dict[str, dict[str, str] | None]) -> dict[str, int]:
+        """Serves on each address with its credentials, and returns the ports."""
+        ports: dict[str, int] = {}
+        for address, credentials in addresses.items():
+            self._server.add_port(address, credentials)
+        self._server.start(
+            port_assigned_callback=lambda port_map: ports.update(port_map), run_forever=False
+        )
+        return ports
+
+    def stop(self) -> None:
+        self._server.stop()
+
+    def tidy(self) -> None:
+        with instance_context(INSTANCE):
+            self._execution.cancel_abandoned()
+
+
+def _migrate(database: str) -> None:
+    config = Config()
+    scripts = str(files("buildgrid.server.sql") / "alembic")
+    config.set_main_option("script_location", scripts.replace("%", "%%"))
+    engine = create_engine(database)
+    with engine.begin() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "head")
+    engine.dispose()

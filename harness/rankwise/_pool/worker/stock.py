@@ -1,0 +1,79 @@
+"""A worker's devices or CPUs: how many are in use, and what it offers the server."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rankwise._hardware import count_devices
+
+from ..properties import Need, Offer
+
+
+class Stock:
+    def __init__(self, worker: str, name: str, pool: str, hardware: str) -> None:
+        self._identity = worker, name, pool, hardware
+        self.hardware = hardware
+        self.total = count_devices(hardware)
+        self.state = "serving"
+        self._used = self._running = self._starts_since_idle = 0
+        self._asker: Callable[[], object] | None = None
+        self._changed = threading.Condition()
+
+    def offer(self) -> Offer:
+        with self._changed:
+            # A stream of small actions could keep us from ever having room for a large one. So
+            # now and then we take the oldest of any size, and let it wait here for its devices.
+            overdue = self._starts_since_idle >= 2 * self.total
+            largest = self.total if overdue else max(self.total - self._used, 0)
+            used = min(self._used, self.total)
+            return Offer(*self._identity, self.total, used, largest, self._running, self.state)
+
+    def drain(self) -> None:
+        with self._changed:
+            self.state = "draining"
+            self._announce()
+
+    @contextmanager
+    def asking(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Waits for room, and for the right to ask for work, which one caller has at a time.
+
+        The server counts actions, not devices, so two offers at once would promise the same
+        devices twice. `interrupt` is called when the offer changes.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: self._asker is None and self._can_ask())
+            self._asker = interrupt
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._asker = None
+                self._changed.notify_all()
+
+    def reserve(self, need: Need) -> Callable[[], None]:
+        """Counts an action as running, until the returned function is called."""
+        # Ranks share CPUs, so an action may want more of them than there are.
+        size = need.devices or min(max(need.cpus, 1), self.total)
+        with self._changed:
+            overdue = self._starts_since_idle >= 2 * self.total
+            self._starts_since_idle = (
+                0 if overdue or not self._used else self._starts_since_idle + 1
+            )
+            self._used += size
+            self._running += 1
+
+        def release() -> None:
+            with self._changed:
+                self._used -= size
+                self._running -= 1
+                self._announce()
+
+        return release
+
+    def _can_ask(self) -> bool:
+        return self._used < self.total or self.state != "serving"
+
+    def _announce(self) -> None:
+        if self._asker is not None:
+            self._asker()
+        self._changed.notify_all()
