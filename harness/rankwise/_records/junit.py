@@ -1,4 +1,4 @@
-"""Reads JUnit XML, from the Bazel runner, Bazel itself or pytest, with the bundles that it names."""
+"""Reads JUnit XML, from the Bazel runner, Bazel or pytest, with the bundles that it names."""
 
 import contextlib
 import os

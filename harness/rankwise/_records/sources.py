@@ -60,7 +60,7 @@ def _begin(
 
     roots = tuple(dict.fromkeys(name(path) for path in imports if path.is_relative_to(base)))
     selection = Selection(
-        base, Layout(name(file), name(root), name(here), roots, ini and name(ini))
+        base, Layout(name(file), name(root), name(here), roots, name(ini) if ini else None)
     )
     for path in filter(None, (file, ini)):
         selection.add(path)
