@@ -67,12 +67,13 @@ def test_exitfirst_last_failed_and_coverage(tmp_path):
                 print("never")
     """
     name = driver.write(tmp_path, source)
-    run = driver.run_pytest(tmp_path, name, "-x", "--cov=.", "--cov-branch", "--cov-report=json")
+    run = driver.run_pytest(tmp_path, name, "-x")
     assert [case.outcome for case in run.cases.values()] == ["passed", "failed"]
+    run = driver.run_pytest(tmp_path, "--lf", "--cov=.", "--cov-branch", "--cov-report=json")
+    assert list(run.cases) == ["test_it[ranks2]"]
     lines = json.loads((tmp_path / "coverage.json").read_text())["files"][name]
     assert 7 in lines["executed_lines"]
     assert lines["missing_lines"] == [9]
-    assert list(driver.run_pytest(tmp_path, "--lf").cases) == ["test_it[ranks2]"]
 
 
 def test_expectations_are_accepted_once(tmp_path):

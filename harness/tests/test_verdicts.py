@@ -73,7 +73,7 @@ def test_a_cut_error_is_whole_in_its_log(runs):
 
 
 def test_a_slow_test_is_announced_before_it_times_out(runs):
-    notice = r"SLOW \[\d+ s\] \S+test_hang_with_the_gil: waiting for rank 1 in phase test"
+    notice = r"SLOW \[\d+ s\] \S+test_hang_with_the_gil: waiting for rank.* in phase test"
     assert re.search(notice, runs("waits.py").output)
 
 

@@ -92,9 +92,12 @@ class Picture:
         met = posted(peer, rank, None) if operation.kind == "send" else sent(peer, rank)
         return Need() if met >= operation.number else Need(frozenset([peer]))
 
-    def stuck(self, size: int) -> set[int]:
+    def stuck(self, size: int, patient: bool = False) -> set[int]:
+        """With `patient`, as if no wait had a timeout."""
         live = set(range(size)) - self.snapshots.keys()
-        live.update(r for r, s in self.snapshots.items() if s.busy or _gives_up_soon(s))
+        for rank, snapshot in self.snapshots.items():
+            if snapshot.busy or (_gives_up_soon(snapshot) and not patient):
+                live.add(rank)
         needs = {
             rank: [self.need(rank, operation) for operation in waited_for(snapshot)]
             for rank, snapshot in self.snapshots.items()

@@ -35,6 +35,8 @@ _PEER_GONE = re.compile(
 )
 _GAVE_UP = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.IGNORECASE)
 _TRANSPORT_ERRORS = re.compile(r"RuntimeError|Dist\w*Error")
+_TOO_MUCH_DATA = re.compile(r"preamble\.length <= op\.nbytes")
+_SKIP_CODES = range(72, 90)
 _SIGABRT = -6
 _DURING = {
     "start-up": "during start-up",
@@ -106,6 +108,27 @@ def _findings(events: Sequence[Record], expected: ExpectedExit | None) -> list[_
         elif not (end.ours or clean or wanted):
             found.append(_from_exit(end, None))
     return sorted(found, key=lambda finding: finding.at)
+
+
+def _with_peers(finding: _Finding, events: Sequence[Record]) -> _Finding:
+    """gloo aborts a rank that is sent more than it expects: show what each rank was doing."""
+    if not _TOO_MUCH_DATA.search(finding.detail):
+        return finding
+    rows = sorted((end.rank, end.operation) for end in _only(Exited, events))
+    table = words.table([("rank", "last began"), *((str(rank), last) for rank, last in rows)])
+    what = f"{finding.what}: mismatched collectives or tensor sizes, which deadlock or abort gloo"
+    return replace(finding, what=what, detail=f"{table}\n\n{finding.detail}")
+
+
+def _skip_by_code(size: int, events: Sequence[Record]) -> str | None:
+    """PyTorch's tests skip by exiting. From a bare number, that is believed only of all ranks."""
+    ends = [end for end in _only(Exited, events) if not end.ours and end.phase != "start-up"]
+    codes = {end.code for end in ends}
+    spoke = any(isinstance(event, Problem | Finished) for event in events)
+    if len(ends) < size or len(codes) > 1 or spoke:
+        return None
+    code = codes.pop()
+    return f"exit code {code}, one of PyTorch's skip codes" if code in _SKIP_CODES else None
 
 
 def _split(findings: list[_Finding]) -> tuple[list[_Finding], list[_Finding]]:
@@ -214,8 +237,14 @@ def judge(
 ) -> Verdict:
     if size < 1:
         return Verdict("failed", (Cause((), "the test ran on no ranks"),), void=True)
+    if expected is None and (reason := _skip_by_code(size, events)):
+        return Verdict("skipped", reason=reason)
     roots, fallout = _split(_findings(events, expected))
-    stalled = _stall_causes(size, events, unexplained=bool(fallout) and not roots)
+    unexplained = bool(roots or fallout) and all(root.gave_up for root in roots)
+    stalled = _stall_causes(size, events, unexplained)
+    if stalled and unexplained:
+        roots, fallout = [], roots + fallout
+    roots = [_with_peers(root, events) for root in roots]
     if not roots and not stalled:
         roots, fallout = fallout[:1], fallout[1:]
     if not roots and not stalled:

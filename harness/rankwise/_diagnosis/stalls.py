@@ -44,7 +44,7 @@ def _odd_one_out(waits: Mapping[int, Operation]) -> int:
 def deadlock(size: int, snapshots: Sequence[Snapshot], done: Mapping[int, str]) -> Cause | None:
     """`done` says how each rank that is through with the test ended, such as "finished"."""
     picture = Picture(snapshots)
-    stuck = picture.stuck(size) or {snapshot.rank for snapshot in snapshots if snapshot.waits}
+    stuck = picture.stuck(size, patient=True) or {each.rank for each in snapshots if each.waits}
     if not stuck:
         return None
     waits = {rank: waited_for(picture.snapshots[rank])[0] for rank in sorted(stuck)}

@@ -100,8 +100,8 @@ class Exited(Event):
 class Stalled(Record):
     """Every rank at a moment when some waited for what could not come.
 
-    If `final`, the ranks were ended for it. Otherwise finished ranks were let go, in case the test
-    expects their peers to see them leave.
+    If `final`, the ranks were ended for it. Otherwise the wait was left to end in an error that
+    the test may expect: its own timeout, or the departure of a finished peer.
     """
 
     snapshots: tuple[Snapshot, ...]

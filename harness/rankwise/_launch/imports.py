@@ -64,7 +64,7 @@ def watched() -> Iterator[None]:
         return register(function, *args, **kwargs)
 
     environ.__getitem__, environ.__iter__ = noting_get, noting_walk
-    atexit.register = owning_register  # type: ignore[assignment]
+    atexit.register = owning_register
     try:
         yield
     finally:

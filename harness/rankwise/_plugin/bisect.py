@@ -31,8 +31,12 @@ class Bisect:
         self.__name__ = BISECT
         self.exit_code = 2
         self._path, self._inside, self._timeout = path, inside, timeout
+        self._terminal: Any = None
         self._runs = 0
         self._headline = ""
+
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._terminal = session.config.pluginmanager.get_plugin("terminalreporter")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self._is_target(item):
@@ -53,7 +57,6 @@ class Bisect:
             like = f", such as {close[-1]}" if close else ""
             raise pytest.UsageError(f"{self._inside} is not the id of one test of its file{like}")
         self._target, self._config = target, config
-        self._terminal: Any = config.pluginmanager.get_plugin("terminalreporter")
         self._trials, self._perturber = Trials(config), Perturber(config)
         self._perturber.choose = self._limit_time
         config.stash[BUNDLING] = False

@@ -26,6 +26,7 @@ from rankwise._report.text import printable
 from rankwise._supervisor.world import Test, World
 
 _REPLAYS = 5
+_SAMPLES = 4  # failures of one cause whose delays are searched
 _SHRINK_SECONDS = 120.0  # for one cause
 _SHARE_OF_LIMIT = 0.1  # of a test's time limit, which its delays must not make it miss
 
@@ -40,7 +41,7 @@ class _Cause:
     sample: Attempt
     delays: list[Delay]
     history: list[str]  # the tests before the sample on its ranks
-    count: int = 0
+    failures: list[list[Delay]] = field(default_factory=list)  # the delays of each
     shrunk: bool = False
     replays: tuple[int, int] | None = None  # how many failed, of how many
 
@@ -55,7 +56,7 @@ class _Record:
 
     @property
     def failures(self) -> int:
-        return sum(cause.count for cause in self.causes.values())
+        return sum(len(cause.failures) for cause in self.causes.values())
 
 
 def _allowed(delays: Sequence[Delay], test: Test, world: World) -> list[Delay]:
@@ -143,7 +144,7 @@ class Hunt:
             cause = _Cause(signature, attempt, perturber.taken, perturber.history)
             record.causes[signature] = cause
             self._say(printable(f"run {run}: {item.nodeid}: {attempt.headline}"))
-        record.causes[signature].count += 1
+        record.causes[signature].failures.append(perturber.taken)
 
     def _signature(self, attempt: Attempt) -> object:
         result = self._perturber.result
@@ -159,7 +160,6 @@ class Hunt:
         if time.monotonic() >= deadline:
             raise _OutOfTime
         name = cause.sample.item.nodeid
-        self._say("shrinking" + "." * (int(time.monotonic()) % 4), True)
         self._perturber.survey = False
         self._perturber.choose = lambda test, world: (
             _allowed(delays, test, world) if test.name == name else []
@@ -175,12 +175,13 @@ class Hunt:
         target = cause.sample.item
         if not self._records[target].ranked:
             return
+        self._say(printable(f"shrinking the delays of {target.nodeid}"))
         earlier = [item for item in self._records if item.nodeid in cause.history]
         with contextlib.suppress(_OutOfTime):
             for items in [[target], [*earlier, target]] if earlier else [[target]]:
                 replay = functools.partial(self._replay, cause, items, deadline)
                 self._config.stash[BUNDLING] = False
-                delays = shrink.delays_that_matter(cause.delays, replay)
+                delays = shrink.delays_that_matter(cause.failures[:_SAMPLES], replay)
                 if delays is not None:
                     break
             self._config.stash[BUNDLING] = True
@@ -223,8 +224,8 @@ def _account(item: pytest.Item, record: _Record) -> list[str]:
         return [f"{item.nodeid}: {'skipped' if record.latest else 'not run'}"]
     plain = "" if record.ranked else "; it started no ranks, so nothing was delayed"
     lines = [f"{item.nodeid}: {rates.describe(record.failures, record.runs)}{plain}"]
-    for cause in sorted(record.causes.values(), key=lambda cause: -cause.count):
-        lines.append(f"  {cause.count} x {cause.sample.headline}")
+    for cause in sorted(record.causes.values(), key=lambda cause: -len(cause.failures)):
+        lines.append(f"  {len(cause.failures)} x {cause.sample.headline}")
         lines += [f"    {line}" for line in _explanation(cause)]
     return lines
 

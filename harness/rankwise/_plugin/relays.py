@@ -53,6 +53,7 @@ class Warnings(Extension):
 @contextlib.contextmanager
 def catching(member: "Member", filters: list[tuple[str, bool]]) -> Iterator[None]:
     told: set[tuple[str, str, int]] = set()
+    begun = False
 
     def tell(message: object, category: type, path: str, line: int, *_: object) -> None:
         if (key := (str(message)[:4000], path, line)) not in told and len(told) < _MOST_WARNINGS:
@@ -62,7 +63,9 @@ def catching(member: "Member", filters: list[tuple[str, bool]]) -> Iterator[None
 
     def begin(phase: str) -> None:
         # Not sooner: what torch says while we bring it up is not the test's doing.
-        if phase == "test" and warnings.showwarning is not tell:
+        nonlocal begun
+        if phase == "test" and not begun:
+            begun = True
             stack.enter_context(warnings.catch_warnings())
             for category in (
                 () if sys.warnoptions else (DeprecationWarning, PendingDeprecationWarning)

@@ -13,10 +13,14 @@ from rankwise._launch.process import Readable
 
 
 class Vigil:
-    """While entered, SIGTERM only sets `terminated`, so that there is time to take stacks."""
+    """While entered, SIGTERM only sets `terminated`, so that there is time to take stacks.
+
+    Unless it was `heeded`, by failing a test for it, the signal is raised again on leaving.
+    """
 
     def __init__(self) -> None:
         self.terminated = False
+        self.heeded = False
         self._reading = False
 
     def __enter__(self) -> "Vigil":
@@ -31,6 +35,8 @@ class Vigil:
             signal.signal(signal.SIGTERM, self._previous)
         os.close(self._wake)
         os.close(self._waker)
+        if self.terminated and not self.heeded:
+            signal.raise_signal(signal.SIGTERM)
 
     def _handle(self, *_: object) -> None:
         self.terminated = True

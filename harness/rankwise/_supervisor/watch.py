@@ -169,7 +169,7 @@ class Watch:
         # A rank that crashes while being ended has a fault of its own.
         ours = self._ending and code not in (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE)
         if ours or (code == 0 and phase == "exit"):
-            return Exited(rank, at, code, phase, ours)
+            return Exited(rank, at, code, phase, ours, operation)
         stack = last_words(f"{process.stem}.stack", limit=1 << 20)
         output = last_words(process.log, self._logs[rank].start)
         return Exited(rank, at, code, phase, False, operation, stacks.of_crash(stack), output)
@@ -218,7 +218,7 @@ class Watch:
         self._rounds.clear()
 
     def _excuse_compiling(self, seconds: float) -> None:
-        """A first use of symmetric memory compiles it. Like imports, that has a limit of its own."""
+        """The first use of symmetric memory compiles it. Like imports, that has its own limit."""
         posts = (board.read(f"{self._processes[rank].stem}.board") for rank in self._alive)
         if self._excused < self._limits.startup and any(
             operation.startswith("compiling ") for _, operation in posts
@@ -249,8 +249,8 @@ class Watch:
         since, earlier = self._rounds[0]
         if at - since < span:
             return False
+        resting = deadlock.at_rest(earlier, latest)
         if self._failed_at is not None:
-            resting = deadlock.at_rest(earlier, latest)
             unfinished = self._alive - self.finished.keys()
             return self._explained and unfinished <= deadlock.Picture(resting.values()).stuck(
                 self._size
@@ -258,9 +258,12 @@ class Watch:
         if self._let_go(at, latest):
             return False
         if deadlock.deadlocked(self._size, earlier, latest, at - since):
-            resting = deadlock.at_rest(earlier, latest)
             self.events.append(Stalled(tuple(resting.values()), final=True))
             self._over = True
+        elif deadlock.Picture(resting.values()).stuck(self._size, patient=True):
+            # A short timeout will end this wait. If the test does not expect that, this says why.
+            self.events[:] = [event for event in self.events if not isinstance(event, Stalled)]
+            self.events.append(Stalled(tuple(resting.values()), final=False))
         return self._over
 
     def _let_go(self, now: float, latest: dict[int, Snapshot]) -> bool:
@@ -304,5 +307,6 @@ class Watch:
             for rank, post, stack in zip(ranks, posts, stacks.take(processes), strict=True)
         )
         snapshots = tuple(self._rounds[-1][1].values()) if self._rounds else ()
-        self.events.append(Overdue(now - self._began, self._vigil.terminated, sightings, snapshots))
+        self._vigil.heeded = self._vigil.terminated
+        self.events.append(Overdue(now - self._began, self._vigil.heeded, sightings, snapshots))
         self._over = True

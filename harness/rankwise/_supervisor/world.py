@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import time
 from collections.abc import Mapping
@@ -96,7 +97,7 @@ class World:
                 except _StartOverdue as late:
                     self._clear_away()
                     overdue = judge.judge(self.size, [late.event])
-                    result = Result(overdue, "", {}, (late.event,), vigil.terminated)
+                    result = Result(overdue, "", {}, (late.event,), vigil.heeded)
                     for extension in observer.extensions:
                         extension.concluded(test, self, result)
                     return result
@@ -140,8 +141,9 @@ class World:
             seconds = time.monotonic() - began
             process.lifeline.poll()
             sighting = Sighting(None, "start-up", "", stacks.take([process])[0])
-            process.lifeline.signal(9)
-            raise _StartOverdue(Overdue(seconds, vigil.terminated, (sighting,)))
+            process.lifeline.signal(signal.SIGKILL)
+            vigil.heeded = vigil.terminated
+            raise _StartOverdue(Overdue(seconds, vigil.heeded, (sighting,)))
 
         self._processes = self.launcher.start(self.size, context, wait)
         self.logs = [logs.Log(rank, process.log) for rank, process in enumerate(self._processes)]
@@ -172,7 +174,8 @@ class World:
         calls = tuple(filter(None, (each.in_ranks(test, self) for each in observer.extensions)))
         sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.size))
         environment = {**self._defaults, **test.context.environment, **sizes}
-        environment.pop("RANK", None), environment.pop("LOCAL_RANK", None)
+        for own in ("RANK", "LOCAL_RANK"):  # each rank sets these itself
+            environment.pop(own, None)
         context = replace(test.context, environment=environment)
         known: Context | None = None
         for process in self._processes:
@@ -235,7 +238,7 @@ class World:
                     if log_dir or log.rank in clipped
                 }
         pointers = {rank: path for rank, path in paths.items() if rank in clipped}
-        interrupted = vigil.terminated or watch.abandoned
+        interrupted = vigil.heeded or watch.abandoned
         result = Result(verdict, output, pointers, tuple(watch.events), interrupted)
         for extension in observer.extensions:
             extension.concluded(test, self, result)
@@ -251,7 +254,7 @@ class World:
         processes, self._processes = self._processes, []
         for process in processes:
             if not process.lifeline.poll():
-                process.lifeline.signal(9)
+                process.lifeline.signal(signal.SIGKILL)
         deadline = time.monotonic() + 5
         for process in processes:
             process.lifeline.wait(deadline)

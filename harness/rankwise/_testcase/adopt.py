@@ -70,7 +70,9 @@ def _run_isolated(case: Any) -> Result:
     module, test = _test(case, "isolated", context, file_name=file_name, fake_pg=fake_pg)
     size, launcher = base.whole_world_size(case.world_size), host.current.launcher(module, context)
     world = World(launcher, size, base.hardware_of(None), False, _settings.current())
-    return world.run(test, host.current)
+    result = world.run(test, host.current)
+    case.processes = isolated.ended_processes(result)
+    return result
 
 
 def _run_continuous(case: Any) -> Result:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import shutil
 import sys
 import types
@@ -173,7 +172,7 @@ class RankedTestCase(unittest.TestCase):
     @functools.cached_property
     def _shared_path(self) -> str:
         path = estate().keeper.path("shared")
-        self.addCleanup(lambda: os.path.isdir(path) and shutil.rmtree(path, ignore_errors=True))
+        self.addCleanup(shutil.rmtree, path, ignore_errors=True)
         return path
 
     def setUpRank(self) -> None:

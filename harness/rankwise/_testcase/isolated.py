@@ -1,13 +1,14 @@
 """Fresh ranks for every test."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rankwise import _settings
 from rankwise._diagnosis.verdict import ExpectedExit
 from rankwise._events.commands import Call, Context
+from rankwise._events.reports import Exited
 from rankwise._supervisor.world import Result, World
 from rankwise._testcase import base, host
 from rankwise._testcase.decorators import exit_codes
@@ -29,6 +30,26 @@ def exit_checks(case: Any) -> ExpectedExit | None:
     return None
 
 
+@dataclass(frozen=True)
+class EndedProcess:
+    """Stands for a rank's `multiprocessing.Process`, for a `tearDown` that looks at them."""
+
+    exitcode: int | None
+
+    def is_alive(self) -> bool:
+        return False
+
+    def join(self, timeout: float | None = None) -> None:
+        """There is nothing left to wait for, or to end."""
+
+    terminate = kill = join
+
+
+def ended_processes(result: Result) -> list[EndedProcess]:
+    ends = sorted((e for e in result.events if isinstance(e, Exited)), key=lambda end: end.rank)
+    return [EndedProcess(end.code) for end in ends]
+
+
 class MultiProcessTestCase(base.RankedTestCase):
     """Runs each test method on `world_size` new processes.
 
@@ -37,6 +58,7 @@ class MultiProcessTestCase(base.RankedTestCase):
     """
 
     destroy_pg_upon_exit: Any = True
+    processes: Sequence[EndedProcess] = ()  # filled once the test has run
     _context: Context | None = None
 
     @functools.cached_property
@@ -83,4 +105,6 @@ class MultiProcessTestCase(base.RankedTestCase):
         test = replace(test, expected=test.expected or exit_checks(self))
         launcher = host.current.launcher(module, test.context)
         world = World(launcher, size, base.hardware_of(self), False, _settings.current())
-        return world.run(test, host.current)
+        result = world.run(test, host.current)
+        self.processes = ended_processes(result)
+        return result

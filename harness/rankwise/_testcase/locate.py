@@ -10,7 +10,7 @@ from rankwise._events.commands import Call
 from rankwise._launch import imports
 from rankwise._settings import UsageError
 
-_MAIN = "__rankwise_main__"
+_MAIN = "__mp_main__"  # as multiprocessing names it, so that a rank's own children find it too
 
 
 def address(cls: type) -> tuple[Call, list[str]]:
@@ -43,7 +43,7 @@ def load(name: str, path: str, package: str | None) -> None:
     # Under another name, so that its `if __name__ == "__main__"` stays shut.
     spec: Any = importlib.util.spec_from_file_location(_MAIN if name == "__main__" else name, path)
     module = sys.modules[name] = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if name == "__main__" and package:
+    if name == "__main__":
         module.__package__, module.__spec__ = package, None
     spec.loader.exec_module(module)
     imports.test_module = module

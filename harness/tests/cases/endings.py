@@ -85,6 +85,14 @@ class Endings:
         if self.rank == 2:
             os._exit(75)
 
+    def test_skip_code_on_every_rank(self):
+        """skipped: ^exit code 74"""
+        sys.exit(74)
+
+    def test_sizes_that_differ(self):
+        r"""failed: mismatched collectives.*float32\[300\].*float32\[30000\]"""
+        dist.broadcast(torch.ones(30000 if self.rank == 1 else 300), 1)
+
     def test_keyboard_interrupt(self):
         """failed: ^rank 1 failed: KeyboardInterrupt"""
         if self.rank == 1:

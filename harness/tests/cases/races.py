@@ -25,8 +25,6 @@ def write_note(key, value):
 
 @with_comms
 class TestRacy(MultiProcessTestCase):
-    world_size = 4
-
     def test_file_read_before_it_is_written(self):
         path = self.shared_dir / "checkpoint"
         dist.barrier()  # the file's

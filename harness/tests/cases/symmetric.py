@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 from torch._C._distributed_c10d import _SymmetricMemory
 
-from rankwise import MultiProcContinuousTest, MultiProcessTestCase, with_comms
+from rankwise import MPITestCase, MultiProcContinuousTest, MultiProcessTestCase, with_comms
 
 KEPT = []
 LONGER_THAN_A_DEADLOCK_TAKES = 2.0
@@ -285,3 +285,16 @@ class TestOwnGroup(MultiProcessTestCase):
             handle.barrier()
             assert handle.get_buffer(1 - self.rank, (1,), tensor.dtype).item() == round
             dist.destroy_process_group()
+
+
+class TestOnMPI(MPITestCase):
+    world_size = 2
+
+    def test_group_without_a_store(self):
+        """passed"""
+        tensor, handle = shared()
+        tensor.fill_(self.rank)
+        handle.barrier()
+        assert handle.get_buffer(1 - self.rank, (1,), tensor.dtype).item() == 1 - self.rank
+        with pytest.raises(RuntimeError, match="must have the same size"):
+            shared(1 + self.rank)

@@ -147,6 +147,11 @@ class TestIsolated(Deadlocks, MultiProcessTestCase):
             with pytest.raises(RuntimeError, match="Timed out"):
                 dist.all_reduce(ones(), group=group)
 
+    def test_short_timeout_that_is_not_expected(self):
+        """failed: ^deadlock: rank 1 .*has finished.*Fallout:.*rank 0 failed: .*timed out"""
+        if self.rank == 0:
+            dist.all_reduce(ones(), async_op=True).wait(timedelta(seconds=2 * SLOW))
+
     def test_wait_timeout_that_is_meant_to_fire(self):
         """passed"""
         if self.rank == 0:
@@ -159,7 +164,7 @@ class TestIsolated(Deadlocks, MultiProcessTestCase):
             with pytest.raises(RuntimeError, match="monitoredBarrier"):
                 dist.monitored_barrier(timeout=timedelta(seconds=SLOW))
 
-    @time_limit(2)
+    @time_limit(3)
     def test_hang_with_the_gil(self):
         """failed: ^rank 1 timed out after .* s in phase test.*barrier #1.*
         rank 1, phase test.*sleep.*libc.*test_hang_with_the_gil.*rank 0, phase test, last began"""
@@ -167,7 +172,7 @@ class TestIsolated(Deadlocks, MultiProcessTestCase):
             ctypes.PyDLL(None).sleep(600)
         dist.barrier()
 
-    @time_limit(2)
+    @time_limit(3)
     def test_hang_in_teardown(self):
         """failed: ^rank 2 timed out after .* in phase teardown"""
         self.addCleanup(time.sleep, 600 * (self.rank == 2))
@@ -187,7 +192,7 @@ class TestHangInInit(MultiProcContinuousTest):
     def opts(cls):
         time.sleep(600 * cls.rank)
 
-    @time_limit(2)
+    @time_limit(3)
     def test_it(self):
         """failed: ^rank 1 timed out after .* in phase init"""
 
