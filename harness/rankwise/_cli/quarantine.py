@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import datetime
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,11 @@ def run(options: argparse.Namespace) -> int:
     return check.exit_code
 
 
+def _say(text: str) -> None:
+    encoding = sys.stdout.encoding  # ASCII, in some CI images
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
 class _Check:
     """A pytest plugin that runs nothing, and reads out what the collection showed."""
 
@@ -67,7 +73,7 @@ class _Check:
             print(f"rankwise quarantine: found no {FILE_NAME}; create one, or name it with --file")
             return True
         for entry in self._quarantine.entries:
-            print(printable(f"{entry.name}: {entry.why}"))
+            _say(f"{entry.name}: {entry.why}")
         self.exit_code = int(bool(self._quarantine.flags))
         return True
 
@@ -87,7 +93,7 @@ def _import(source: Path, file: Path, expires: datetime.date | None) -> int:
     if blocks:
         quarantine.append(file, blocks)
     for reason in left_out:
-        print(printable(f"left out: {reason}"))
+        _say(f"left out: {reason}")
     present = len(found) - len(blocks) - len(left_out)
-    print(f"{file}: {len(blocks)} added, {present} already there, {len(left_out)} left out")
+    _say(f"{file}: {len(blocks)} added, {present} already there, {len(left_out)} left out")
     return 0

@@ -21,7 +21,7 @@ class Explorer:
     def __init__(self, seed: int, test: str) -> None:
         self._random = random.Random(f"{seed} {test}")
         self._visits: dict[Point, int] = {}  # by the first visit, how many there are
-        self._untried: dict[int, list[Point]] = {}
+        self._untried: dict[object, list[Point]] = {}
         self._runs = 0
 
     @property
@@ -57,12 +57,17 @@ class Explorer:
     def _straggler(self, rank: int) -> list[Delay]:
         """Delays of a single rank seldom cancel each other, so several can be tried at once."""
         points = self._points(rank)
-        count = min(_MOST_AT_ONCE, max(2, len(points) // 6))
-        if not self._untried.get(rank):
-            self._random.shuffle(points)
-            self._untried[rank] = sorted(points, key=lambda point: not point.file)
-        chosen, self._untried[rank] = self._untried[rank][:count], self._untried[rank][count:]
+        lines = [point for point in points if point.file]
+        count = min(_MOST_AT_ONCE, math.ceil(len(lines) / 4))
+        chosen = self._deal((rank, "lines"), lines, count)
+        chosen += self._deal((rank, "phases"), [point for point in points if not point.file], 1)
         return [self._long(point) for point in chosen]
+
+    def _deal(self, deck: object, points: list[Point], count: int) -> list[Point]:
+        """The next few of `points`. None comes again until all have come."""
+        untried = self._untried.get(deck) or self._random.sample(points, len(points))
+        self._untried[deck] = untried[count:]
+        return untried[:count]
 
     def _head_start(self, size: int) -> list[Delay]:
         """Every rank but one is late: at the same point, or at one of its own if it has no such."""

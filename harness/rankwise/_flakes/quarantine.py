@@ -105,7 +105,8 @@ def _text(file: Path) -> str:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     text = data.decode(_encoding(data), errors="replace")
     if "\0" in text:
-        raise UsageError(f"{file}:1: this is not text that can be read; save it as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(f"{file}:{line}: this holds a NUL byte; save the file as UTF-8 text")
     return unicodedata.normalize("NFC", text.translate(_INVISIBLE))
 
 
@@ -115,7 +116,8 @@ def _named(file: Path, line: int, text: str) -> Entry | None:
         # Since Python 3.11, unittest names the method in the brackets too.
         cls = owners[-2] if owners[1:] and owners[-1] == method else owners[-1]
         return Entry(file, line, cls=cls, method=method)
-    if match := _NODE_ID.fullmatch(text):
+    # Words that merely end in a file's name are more likely a reason that ran over its line.
+    if (match := _NODE_ID.fullmatch(text)) and (match[2] or " " not in match[1]):
         inside = "".join(match[2].split()) + (match[3] or "")
         return Entry(file, line, match[1].replace("\\", "/").removeprefix("./"), inside)
     return None

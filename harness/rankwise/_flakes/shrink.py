@@ -1,7 +1,8 @@
 """Cuts a failure's delays, or the tests before it, down to those that matter."""
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 from rankwise._flakes.schedule import Delay
@@ -9,29 +10,38 @@ from rankwise._flakes.schedule import Delay
 T = TypeVar("T")
 
 _STRONG = 200.0  # milliseconds; enough to decide a race on a busier machine too
-_STREAK = 3  # failures in a row, lest a test that also fails by itself frame an innocent delay
+# Failures in a row that a set of delays must bring. A test that also fails by itself needs more,
+# lest it frame an innocent delay.
+_STREAK, _LONG_STREAK = 3, 6
 
 
 def delays_that_matter(
-    delays: Sequence[Delay], fails: Callable[[Sequence[Delay]], bool]
+    failures: Sequence[Sequence[Delay]], fails: Callable[[Sequence[Delay]], object]
 ) -> list[Delay] | None:
-    """The fewest delays, made longer, that bring the failure back every time. None if none do."""
+    """The fewest delays, made longer, that bring a failure back every time. None if none do.
+
+    `failures` holds the delays of several failed runs, as any one may have failed by chance.
+    """
+    by_itself = 0
+    while fails([]):
+        if (by_itself := by_itself + 1) == _LONG_STREAK:
+            return []
 
     def always(chosen: Sequence[Delay]) -> bool:
-        return all(fails(chosen) for _ in range(_STREAK))
+        return all(fails(chosen) for _ in range(_LONG_STREAK if by_itself else _STREAK))
 
-    def lengthened(chosen: Sequence[Delay], factor: float) -> list[Delay]:
-        return [replace(delay, ms=round(delay.ms * factor, 3)) for delay in chosen]
+    def promise(delay: Delay) -> tuple[bool, int, float]:
+        """A line of the test says more than a phase, and a place common to failures is suspect."""
+        return not delay.point.file, -seen[delay.point], -delay.ms
 
-    if always([]) and always([]):
-        return []
-    # A line of the test says more than a phase does.
-    likeliest = sorted(delays, key=lambda delay: (not delay.point.file, -delay.ms))
-    for delay in likeliest:
-        if always(alone := [replace(delay, ms=_STRONG)]):
+    seen = Counter(delay.point for delays in failures for delay in delays)
+    every = sorted((delay for delays in failures for delay in delays), key=promise)
+    for point in dict.fromkeys(delay.point for delay in every):
+        if always(alone := [Delay(point, _STRONG)]):
             return alone
-    for factor in (3, 1.5, 1) if delays else ():
-        if always(kept := lengthened(likeliest, factor)):
+    for delays, factor in itertools.product(filter(None, failures), (3, 1.5, 1)):
+        kept = [Delay(d.point, round(d.ms * factor, 3)) for d in sorted(delays, key=promise)]
+        if always(kept):
             for delay in reversed(kept):
                 if (rest := [other for other in kept if other is not delay]) and always(rest):
                     kept = rest

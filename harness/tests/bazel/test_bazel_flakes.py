@@ -1,0 +1,81 @@
+"""A hunt by label, the quarantine file and retries, through real Bazel."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from junit_cases import read_cases
+from test_bazel import Workspace
+
+PROBE = """
+    import os, pathlib, time
+    import torch.distributed as dist
+    import rankwise
+
+    @rankwise.with_comms
+    class TestRacy(rankwise.MultiProcessTestCase):
+        def test_race(self):
+            dist.barrier()
+            if self.rank == 0:
+                (self.shared_dir / "ready").touch()
+            else:
+                time.sleep(0.025)
+                assert (self.shared_dir / "ready").exists()
+"""
+QUARANTINE = """
+    DISABLED test_race (__main__.TestRacy)
+    reason: reads too early
+    test_of_another_target.py::test_it
+    reason: not ours to judge
+"""
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("flakes"))
+    # The hunt starts ./bazelw by itself, and must reach the same server.
+    (workspace.root / "user.bazelrc").write_text(
+        f"startup --output_base={workspace.output_base} --max_idle_secs=300\n"
+    )
+    yield workspace
+    workspace.bazel("clean", "--expunge")
+
+
+def test_a_hunt_by_label_runs_a_quarantined_test_and_hands_over_its_bundle(workspace):
+    attributes = 'world_size = 2, shard_count = 2, data = ["rankwise-quarantine.txt"]'
+    label = workspace.package("racy", PROBE, attributes, {"rankwise-quarantine.txt": QUARANTINE})
+    done = subprocess.run(
+        [sys.executable, "-m", "rankwise", "hunt", label, "--runs=14", "--seed=6"],
+        cwd=workspace.root / "racy",
+        env={name: value for name, value in os.environ.items() if name != "RANKWISE_TORCH"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 1, done.stdout
+    assert "fails when rank 0 is late after the barrier at probe.py:9" in done.stdout
+    (bundle,) = map(Path, re.findall(r"^bundle: (.*)", done.stdout, re.MULTILINE))
+    assert bundle.is_relative_to(workspace.root / "racy/rankwise-bundles") and bundle.stat().st_size
+
+
+def test_quarantined_and_flaky_tests_show_in_bazels_results(workspace):
+    source = """
+        attempts = []
+        def test_flaky():
+            attempts.append(1)
+            assert len(attempts) > 1
+        class TestRacy:
+            def test_race(self): assert False
+    """
+    files = {"rankwise-quarantine.txt": QUARANTINE}
+    label = workspace.package("held", source, 'data = ["rankwise-quarantine.txt"]', files)
+    workspace.bazel("test", label, "--test_arg=--rankwise-retries=1")
+    cases = read_cases(workspace.logs("held") / "test.xml")
+    assert "reads too early" in cases["test_race"].find("skipped").get("message")
+    assert cases["test_flaky"].find("properties/property[@name='rankwise_flaky']") is not None
+    log = (workspace.logs("held") / "test.log").read_text()
+    assert "1 skipped, 1 flaky" in log and "UNMATCHED" not in log

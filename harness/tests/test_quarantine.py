@@ -1,0 +1,202 @@
+"""The quarantine file, and what a run makes of it. It acts before any rank starts."""
+
+import codecs
+import datetime
+import json
+import re
+
+import driver
+import pytest
+from flake_commands import rankwise
+
+from rankwise._flakes import quarantine
+from rankwise._flakes.quarantine import FILE_NAME
+from rankwise._settings import UsageError
+
+SAMPLE = """\
+# Disabled tests
+version: 1
+
+sub/test_it.py::TestA::test_x[a # b]
+    reason: naïve read, see #12
+    link: https://example.com/12#top
+    hardware: cuda, xpu
+    expires: 2031-02-03
+
+DISABLED test_y (__main__.TestB)
+    reason: hangs
+"""
+
+
+def read(folder, content):
+    (folder / FILE_NAME).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return quarantine.read(folder / FILE_NAME)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SAMPLE,
+        codecs.BOM_UTF8 + SAMPLE.replace("\n", "\r\n").encode(),
+        SAMPLE.encode("utf-16"),
+        codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
+        SAMPLE.encode("cp1252"),
+        SAMPLE.replace("\n", "\r").rstrip(),
+        SAMPLE.replace("\n", " \t\n\xa0 ").replace(": ", " :  ").replace(" (", "  ( "),
+        SAMPLE.replace("    ", "").replace("reason", "Reason").replace("cuda, xpu", "CUDA xpu"),
+        SAMPLE.replace("sub/", ".\\sub\\").replace("2031-02-03", "2031/2/3  # soon"),
+        SAMPLE.replace("DISABLED ", "").replace("TestB)", "TestB.test_y)"),
+    ],
+    ids=lambda content: "",
+)
+def test_the_file_reads_the_same_however_it_is_saved(tmp_path, content):
+    first, second = read(tmp_path, content)
+    assert (first.line, first.name) == (4, "sub/test_it.py::TestA::test_x[a # b]")
+    assert (first.reason, first.link) == ("naïve read, see #12", "https://example.com/12#top")
+    assert (first.hardware, first.expires) == (("cuda", "xpu"), datetime.date(2031, 2, 3))
+    assert (second.line, second.name) == (10, "DISABLED test_y (__main__.TestB)")
+    assert (second.reason, second.hardware, second.expires) == ("hangs", (), None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("version: 1", "version: 2", ":2: this is version 2"),
+        ("version: 1", "reason: early", ":2: reason comes before any test"),
+        ("expires", "expire", ":8: unknown field 'expire'; did you mean expires?"),
+        ("2031-02-03", "03/02/2031", ":8: '03/02/2031' is not a date"),
+        ("2031-02-03", "2031-02-30", ":8: '2031-02-30' is not a date"),
+        ("cuda,", "gpu,", ":7: unknown hardware 'gpu'"),
+        ("link", "reason", ":6: a second reason for the test on line 4"),
+        (" (__main__.TestB)", "", ":10: 'DISABLED test_y' is not a pytest id"),
+        ("reason: hangs", "", ":10: say why"),
+        ("reason: hangs", "reason: hangs\n  as in test_it.py", ":12: 'as in test_it.py' is not"),
+    ],
+)
+def test_a_mistake_names_its_line(tmp_path, old, new, complaint):
+    with pytest.raises(UsageError, match=re.escape(FILE_NAME + complaint)):
+        read(tmp_path, SAMPLE.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("name", "meant", "spared"),
+    [
+        ("t.py::TestA", "::TestA::test_x", "::TestAB::test_x"),
+        ("t.py::test_x", "::test_x[1]", "::test_xy"),
+        ("t.py::test_x[1]", "::test_x[1]", "::test_x[10]"),
+        ("DISABLED test_x (__main__.TestA)", "::TestA::test_x", "::TestAB::test_x"),
+        ("test_x (__main__.TestA)", "::TestACUDA::test_x_cuda_float32", "::TestA::test_x_big"),
+    ],
+)
+def test_an_entry_means_whole_names(tmp_path, name, meant, spared):
+    (entry,) = read(tmp_path, f"{name}\nreason: r")
+    assert entry.means(meant) and not entry.means(spared)
+
+
+@pytest.fixture
+def project(tmp_path):
+    driver.write(
+        tmp_path,
+        """
+        import unittest
+        class TestA(unittest.TestCase):
+            def test_broken(self): assert False
+            def test_mended(self): pass
+            def test_skips(self): self.skipTest("no")
+            def test_on_cuda(self): pass
+        class TestB:
+            def test_free(self): pass
+        """,
+    )
+    (tmp_path / "pytest.ini").touch()
+    (tmp_path / FILE_NAME).write_text(
+        "test_it.py::TestA::test_broken\nreason: a race\nlink: https://example.com/1\n"
+        "DISABLED test_mended (__main__.TestA)\nreason: old\nexpires: 2020-01-01\n"
+        "test_it.py::TestA::test_skips\nreason: r\n"
+        "test_it.py::TestA::test_on_cuda\nreason: r\nhardware: cuda\n"
+        "test_it.py::TestA::test_renamed\nreason: r\n"
+        "DISABLED test_z (__main__.TestGone)\nreason: r\n"
+    )
+    return tmp_path
+
+
+def flagged(output):
+    return re.findall(rf"^(EXPIRED|UNMATCHED) {FILE_NAME}:(\d+)", output, re.MULTILINE)
+
+
+ALL_FLAGS = [("EXPIRED", "4"), ("UNMATCHED", "12"), ("UNMATCHED", "14")]
+
+
+@pytest.mark.parametrize("options", [[], ["-n2"]], ids=["plain", "xdist"])
+def test_quarantined_tests_are_skipped_and_shown(project, options):
+    run = driver.run_pytest(project, "-q", *options)
+    assert run.code == 0
+    assert run.cases["TestA.test_broken"].message == (
+        f"quarantined ({FILE_NAME}:1): a race; https://example.com/1"
+    )
+    assert "EXPIRED on 2020-01-01" in run.cases["TestA.test_mended"].message
+    assert run.cases["TestA.test_on_cuda"].outcome == "passed"
+    assert run.output.count("QUARANTINED test_it.py::TestA::") == 3
+    assert flagged(run.output) == ALL_FLAGS
+
+
+def test_a_partial_run_does_not_flag_what_it_cannot_see(project):
+    run = driver.run_pytest(project, "test_it.py::TestB")
+    assert flagged(run.output) == [("EXPIRED", "4")]
+
+
+@pytest.mark.parametrize("hunting", [False, True], ids=["pytest", "hunt"])
+def test_rerunning_only_them_says_which_can_return(project, hunting):
+    if hunting:
+        run = rankwise(project, "quarantine", "rerun", "--runs=3")
+    else:
+        run = driver.run_pytest(project, "--rankwise-quarantined=only", "--rankwise-repeat=3")
+    assert run.code == 1
+    assert "test_free" not in run.output
+    assert re.findall(r"^(CAN RETURN|STAYS) \S+::(\w+): ([\w ,]+) \(", run.output, re.M) == [
+        ("STAYS", "test_broken", "passed 0 of 3"),
+        ("CAN RETURN", "test_mended", "passed 3 of 3"),
+        ("STAYS", "test_skips", "it was skipped, so nothing is known"),
+    ]
+
+
+def test_check_fails_until_the_file_is_in_order(project):
+    run = rankwise(project, "quarantine", "check")
+    assert (run.code, flagged(run.output)) == (1, ALL_FLAGS)
+    (project / FILE_NAME).write_text("test_it.py::TestA::test_broken\nreason: naïve", "utf-8")
+    assert rankwise(project, "quarantine", "check", env={"PYTHONIOENCODING": "ascii"}).code == 0
+    run = rankwise(project, "quarantine", "check", "--file=absent.txt")
+    assert run.code == 2 and "cannot read" in run.output
+
+
+def test_import_adds_to_the_file_once_and_in_its_encoding(tmp_path):
+    original = SAMPLE.replace("\n", "\r\n").rstrip().encode("utf-16")
+    (tmp_path / FILE_NAME).write_bytes(original)
+    tests = {
+        "test_a (__main__.TestA)": ["https://example.com/1", []],
+        "test_b (__main__.TestA)": ["2", "https://example.com/2", ["rocm", "xpu"]],
+        "test_c (__main__.TestA)": ["https://example.com/3", ["linux", "mac"]],
+        "test_d (__main__.TestA)": ["https://example.com/4", ["rocm"]],
+        "test_y (__main__.TestB)": ["https://example.com/5", []],
+    }
+    (tmp_path / "disabled.json").write_text(json.dumps(tests), "utf-8-sig")
+    command = ("quarantine", "import", "disabled.json", "--expires=2031-01-01")
+    output = rankwise(tmp_path, *command).output
+    assert "test_d (__main__.TestA) is disabled only on rocm" in output
+    assert "3 added, 1 already there, 1 left out" in output
+    assert "0 added, 4 already there" in rankwise(tmp_path, *command).output
+    assert (tmp_path / FILE_NAME).read_bytes().startswith(original)
+    added = quarantine.read(tmp_path / FILE_NAME)[2:]
+    assert [(e.method, e.link[-1], e.hardware, e.expires.year) for e in added] == [
+        ("test_a", "1", (), 2031),
+        ("test_b", "2", ("xpu",), 2031),
+        ("test_c", "3", (), 2031),
+    ]
+
+
+@pytest.mark.parametrize("text", ['{\n"a": }', "[]", '{"test_a (__main__.T)": ["l", []], "b": 1}'])
+def test_a_bad_import_writes_nothing(tmp_path, text):
+    (tmp_path / "disabled.json").write_text(text)
+    run = rankwise(tmp_path, "quarantine", "import", "disabled.json")
+    assert run.code == 2 and "expected {" in run.output
+    assert not (tmp_path / FILE_NAME).exists()
