@@ -16,6 +16,7 @@ CASES = "symmetric.py"
 FIRST_USE = """
     import torch.distributed as dist
     import torch.distributed._symmetric_memory as symm_mem
+    import torch.fx.experimental.symbolic_shapes  # or the first empty() does, slowly
     from rankwise import MultiProcContinuousTest, time_limit
 
     class TestIt(MultiProcContinuousTest):

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
+import torch.fx.experimental.symbolic_shapes  # or each rank imports it, in its first empty()
 from torch._C._distributed_c10d import _SymmetricMemory
 
 from rankwise import MPITestCase, MultiProcContinuousTest, MultiProcessTestCase, with_comms
