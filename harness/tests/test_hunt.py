@@ -136,6 +136,7 @@ def test_bisect_finds_the_one_of_fifty_tests_that_makes_another_hang(tmp_path):
 
 
 CLASS_STATE = """
+    import os
     everywhere = []
     class TestIt:
         @classmethod
@@ -146,6 +147,8 @@ CLASS_STATE = """
         def test_polluter(self): self.seen.append(1)
         def test_broken(self): assert False
         def test_sound(self): pass
+        def test_exports(self): os.environ["LEFT"] = "1"
+        def test_imports(self): assert "LEFT" not in os.environ
         def test_outlived(self): assert not everywhere
 """
 
@@ -154,6 +157,7 @@ CLASS_STATE = """
     ("test", "code", "words"),
     [
         ("victim", 0, "this test:\n  test_it.py::TestIt::test_polluter\n"),
+        ("imports", 0, "this test:\n  test_it.py::TestIt::test_exports\n"),
         ("broken", 1, "fails alone"),
         ("sound", 1, "passes after every other test"),
         ("outlived", 1, "state that outlives the ranks"),

@@ -145,6 +145,21 @@ def test_a_partial_run_does_not_flag_what_it_cannot_see(project):
     assert flagged(run.output) == [("EXPIRED", "4")]
 
 
+def test_a_file_serves_its_own_folder_and_spares_a_skipped_module(tmp_path):
+    for folder in ("near", "far"):
+        (tmp_path / folder).mkdir()
+        driver.write(
+            tmp_path / folder, "class TestA:\n def test_x(self): pass", f"test_{folder}.py"
+        )
+    driver.write(tmp_path / "near", "import pytest; pytest.importorskip('absent')")
+    (tmp_path / "near" / FILE_NAME).write_text(
+        "test_x (__main__.TestA)\nreason: r\ntest_it.py::test_y\nreason: r"
+    )
+    run = driver.run_pytest(tmp_path)
+    assert re.findall(r"QUARANTINED (\S+)", run.output) == ["near/test_near.py::TestA::test_x"]
+    assert "1 passed" in run.output and "UNMATCHED" not in run.output
+
+
 @pytest.mark.parametrize("hunting", [False, True], ids=["pytest", "hunt"])
 def test_rerunning_only_them_says_which_can_return(project, hunting):
     if hunting:

@@ -62,8 +62,9 @@ class Entry:
         only = self.hardware and f"on {', '.join(self.hardware)}"
         return "; ".join(part for part in (self.reason, self.link, only, until) if part)
 
-    def means_class(self, name: str) -> bool:
-        return name in (self.cls, *(self.cls + kind.upper() for kind in KINDS))
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return (self.cls, *(self.cls + kind.upper() for kind in KINDS))
 
     def means(self, inside: str) -> bool:
         """Whether this is the test whose id ends in `inside`, given that the file is right."""
@@ -72,8 +73,8 @@ class Entry:
                 (f"{self.inside}::", f"{self.inside}[")
             )
         plain, bracket, parameters = inside.partition("[")
-        *classes, method = plain.split("::")
-        if not (classes and self.means_class(classes[-1])):
+        *owners, method = plain.split("::")
+        if not (owners and owners[-1] in self.classes):
             return False
         pattern = re.escape(self.method) + _DEVICE_AND_DTYPE
         return self.method == method + bracket + parameters or bool(re.fullmatch(pattern, method))

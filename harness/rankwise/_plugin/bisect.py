@@ -98,12 +98,12 @@ class Bisect:
         if self._fails([]):
             return False, [f"{name} fails alone, so no earlier test is to blame.", hunt]
         self._timeout = self._timeout or self._hang_after()
-        earlier = items[:position]
+        before, after = items[:position], items[position + 1 :]
+        earlier = [item for item in before if item.parent is self._target.parent]
         if not (earlier and self._fails(earlier)):
             # Another order may have put any test of its class before it.
-            later = [item for item in items[position + 1 :] if item.parent is self._target.parent]
-            earlier += later
-            if not (later and self._fails(earlier)):
+            tried, earlier = earlier, before + [i for i in after if i.parent is self._target.parent]
+            if earlier == tried or not self._fails(earlier):
                 return False, [f"{name} passes after every other test that shares its ranks.", hunt]
         found = shrink.polluters(earlier, self._fails)
         headline = self._headline

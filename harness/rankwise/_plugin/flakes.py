@@ -112,6 +112,10 @@ class _Shuffle:
 
         items.sort(key=lambda item: [lot(node.name) for node in item.listchain()[1:]])
 
+    def pytest_report_header(self) -> str:
+        """At the start as well, for a run that never comes to its end."""
+        return f"rankwise: --rankwise-shuffle={self._seed}"
+
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.line(
             f"rankwise: tests ran in the order of --rankwise-shuffle={self._seed}"

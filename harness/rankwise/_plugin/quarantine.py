@@ -18,6 +18,8 @@ QUARANTINED = "rankwise_quarantined"  # the user property that holds the entry's
 RUNS = "rankwise_runs"  # "passed/tried", on a report that stands for all the runs of a hunt
 EXEMPT = pytest.StashKey[bool]()  # on an item that must run, whatever the files say
 
+_Index = dict[Path | str, list[Entry]]  # by test file or class name: an imported list is long
+
 
 def _inside(node: pytest.Item | pytest.Collector) -> str:
     return "".join(node.nodeid.partition("::")[1:])
@@ -36,28 +38,36 @@ class Quarantine:
         self._config, self._mode = config, mode
         self._given = Path(os.path.abspath(config.invocation_params.dir / file)) if file else None
         self.files: dict[Path, list[Entry]] = {}
-        self._folders: dict[Path, list[Entry]] = {}
+        self._folders: dict[Path, list[_Index]] = {}
+        self._indexes: dict[Path, _Index] = {}
         self._children: dict[pytest.Collector, list[pytest.Item | pytest.Collector]] = {}
         self._elsewhere = 0
-        self._entries_for(config.rootpath)  # so that a mistake shows before the slow imports
+        self._indexes_for(config.rootpath)  # so that a mistake shows before the slow imports
 
     @property
     def entries(self) -> list[Entry]:
         return [entry for entries in self.files.values() for entry in entries]
 
-    def _entries_for(self, folder: Path) -> list[Entry]:
+    def _indexes_for(self, folder: Path) -> list[_Index]:
         """Like conftest.py, a file serves the tests in its folder and below."""
         if folder not in self._folders:
-            file, root = self._given or folder / quarantine.FILE_NAME, self._config.rootpath
-            if file not in self.files and (self._given or os.path.lexists(file)):
-                try:
-                    self.files[file] = quarantine.read(file)
-                except _settings.UsageError as error:
-                    raise pytest.UsageError(printable(str(error))) from None
-            climbs = not self._given and root in folder.parents
-            above = self._entries_for(folder.parent) if climbs else []
-            self._folders[folder] = self.files.get(file, []) + above
+            file = self._given or folder / quarantine.FILE_NAME
+            own = [self._index(file)] if self._given or os.path.lexists(file) else []
+            climbs = not self._given and self._config.rootpath in folder.parents
+            self._folders[folder] = own + (self._indexes_for(folder.parent) if climbs else [])
         return self._folders[folder]
+
+    def _index(self, file: Path) -> _Index:
+        if file not in self.files:
+            try:
+                self.files[file] = quarantine.read(file)
+            except _settings.UsageError as error:
+                raise pytest.UsageError(printable(str(error))) from None
+            index = self._indexes[file] = {}
+            for entry in self.files[file]:
+                for key in {*self._paths(entry)} if entry.path else entry.classes:
+                    index.setdefault(key, []).append(entry)
+        return self._indexes[file]
 
     def _paths(self, entry: Entry) -> list[Path]:
         bases = (entry.file.parent, self._config.rootpath)
@@ -65,9 +75,9 @@ class Quarantine:
 
     def _matching(self, item: pytest.Item) -> Iterator[Entry]:
         inside = _inside(item)
-        for entry in self._entries_for(item.path.parent):
-            if entry.means(inside) and (not entry.path or item.path in self._paths(entry)):
-                yield entry
+        for index in self._indexes_for(item.path.parent):
+            for key in (item.path, getattr(item.parent, "name", "")):
+                yield from (entry for entry in index.get(key, ()) if entry.means(inside))
 
     def _place(self, entry: Entry) -> str:
         return f"{os.path.relpath(entry.file, self._config.invocation_params.dir)}:{entry.line}"
@@ -80,8 +90,6 @@ class Quarantine:
         report = yield
         if report.passed and not isinstance(collector, pytest.Session):
             self._children[collector] = list(report.result)
-        elif not report.passed:
-            self._children[collector] = []
         return report
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -104,6 +112,7 @@ class Quarantine:
     def _flag(self) -> None:
         nodes = [node for children in self._children.values() for node in children]
         tests = [node for node in nodes if isinstance(node, pytest.Item)]
+        scopes = [node for node in nodes if isinstance(node, pytest.File | pytest.Class)]
         matched = {entry for test in tests for entry in self._matching(test)}
         for entry in self.entries:
             if entry.expired:
@@ -113,7 +122,7 @@ class Quarantine:
                 )
             if entry in matched:
                 continue
-            if self.sees_everything or self._is_gone(entry, nodes):
+            if self._is_gone(entry, scopes):
                 self.flags.append(
                     f"UNMATCHED {self._place(entry)}: no test is named {entry.name}; "
                     "correct or remove the entry"
@@ -123,34 +132,34 @@ class Quarantine:
         if (output := getattr(self._config, "workeroutput", None)) is not None:
             output["rankwise_quarantine"] = (self.flags, self._elsewhere)
 
-    def _is_gone(self, entry: Entry, nodes: list[pytest.Item | pytest.Collector]) -> bool:
+    def _is_gone(self, entry: Entry, scopes: list[pytest.File | pytest.Class]) -> bool:
         """Whether this run has seen every place in which the entry's test could be."""
-        unopened = [
-            node
-            for node in nodes
-            if isinstance(node, pytest.File | pytest.Class) and not self._children.get(node)
-        ]
+        if self._config.getoption("lf", False):  # it hides tests as they are collected
+            return False
         if entry.path:
             paths = self._paths(entry)
             if not any(map(os.path.exists, paths)):
                 # Bazel shows a test only the files of its own target.
                 return "TEST_SRCDIR" not in os.environ
-            opened = (c for c, found in self._children.items() if found and c.path in paths)
-            hidden = (
-                node.path in paths and f"{entry.inside}::".startswith(f"{_inside(node)}::")
-                for node in unopened
-            )
-            return any(opened) and not any(hidden)
-        classes = [n for n in nodes if isinstance(n, pytest.Class) and entry.means_class(n.name)]
-        if classes:
-            return not any(cls in unopened for cls in classes)
-        return self._covers(self._config.rootpath if self._given else entry.file.parent)
+            places = [
+                scope
+                for scope in scopes
+                if scope.path in paths and f"{entry.inside}::".startswith(f"{_inside(scope)}::")
+            ]
+        else:
+            places = [scope for scope in scopes if scope.name in entry.classes]
+            if not places and self._covers(entry):
+                places = scopes
+        return all(place in self._children for place in places) if places else self.sees_everything
 
-    def _covers(self, folder: Path) -> bool:
-        if self._config.args_source is not pytest.Config.ArgsSource.ARGS:
+    def _covers(self, entry: Entry) -> bool:
+        """Whether the run was asked for all the tests that the entry's file serves."""
+        config = self._config
+        if self.sees_everything or config.args_source is pytest.Config.ArgsSource.TESTPATHS:
             return True
-        start = self._config.invocation_params.dir
-        return any(folder.is_relative_to(os.path.abspath(start / a)) for a in self._config.args)
+        folder = config.rootpath if self._given else entry.file.parent
+        asked = (os.path.abspath(config.invocation_params.dir / path) for path in config.args)
+        return any(map(folder.is_relative_to, asked))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
@@ -168,6 +177,8 @@ class Quarantine:
             f"{self._status(name, reports)} {property_of(reports[0], QUARANTINED)}"
             for name, reports in sorted(tests.items())
         ]
+        if self._mode == "only" and not lines:
+            lines.append("None of the selected tests is quarantined on this hardware.")
         if self._elsewhere:
             lines.append(f"Entries that match no test of this run: {self._elsewhere}")
         if lines or self.flags:

@@ -1,5 +1,6 @@
 """Running one pytest item more than once: repeats, retries, and the trials of hunt and bisect."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -91,6 +92,7 @@ class Trials:
 
     def __init__(self, config: pytest.Config) -> None:
         self._latest: Attempt
+        self._environment, self._directory = dict(os.environ), os.getcwd()
         config.pluginmanager.register(self)
 
     @pytest.hookimpl(tryfirst=True)
@@ -103,7 +105,16 @@ class Trials:
         item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         if item.session.shouldstop:
             raise item.session.Interrupted(item.session.shouldstop)
+        if nextitem is None:
+            self._restore()
         return self._latest
+
+    def _restore(self) -> None:
+        """What a test's setUp left in this process would reach the ranks of the next run."""
+        os.chdir(self._directory)
+        for name in os.environ.keys() - self._environment.keys():
+            del os.environ[name]
+        os.environ.update(self._environment)
 
     def series(self, items: Sequence[pytest.Item]) -> Iterator[Attempt]:
         """Run `items` as a session of their own would: on new ranks, all torn down at the end."""
@@ -150,11 +161,15 @@ class Reruns:
         return None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if reports := terminalreporter.stats.get("flaky"):
-            terminalreporter.section("passed only on a retry", yellow=True)
-            for report in reports:
-                terminalreporter.line(f"FLAKY {report.nodeid}: {property_of(report, FLAKY)}")
-                terminalreporter.line(dict(report.sections)[_FIRST_FAILURE].rstrip() + "\n")
+        if not (reports := terminalreporter.stats.get("flaky")):
+            return
+        lines = [f"FLAKY {report.nodeid}: {property_of(report, FLAKY)}" for report in reports]
+        terminalreporter.section("passed only on a retry", yellow=True)
+        for line, report in zip(lines, reports, strict=True):
+            terminalreporter.line(f"{line}\n{dict(report.sections)[_FIRST_FAILURE].rstrip()}\n")
+        if path := os.environ.get("TEST_WARNINGS_OUTPUT_FILE"):  # Bazel's
+            with open(path, "a", encoding="utf-8", errors="backslashreplace") as warnings:
+                print(*lines, sep="\n", file=warnings)
 
 
 def _end_ranks(failed: Attempt) -> bool:

@@ -77,5 +77,8 @@ def test_quarantined_and_flaky_tests_show_in_bazels_results(workspace):
     cases = read_cases(workspace.logs("held") / "test.xml")
     assert "reads too early" in cases["test_race"].find("skipped").get("message")
     assert cases["test_flaky"].find("properties/property[@name='rankwise_flaky']") is not None
+    assert (
+        "FLAKY held/probe.py::test_flaky" in (workspace.logs("held") / "test.warnings").read_text()
+    )
     log = (workspace.logs("held") / "test.log").read_text()
     assert "1 skipped, 1 flaky" in log and "UNMATCHED" not in log
