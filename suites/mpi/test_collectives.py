@@ -67,6 +67,17 @@ class TestCollectives(MPITestCase):
                 same(self, at_root, expected if self.rank == 1 else mine)
                 same(self, row, expected[self.rank])
 
+    @parametrize("op", ["MIN", "MAX"])
+    def test_a_nan_on_any_rank_reaches_all(self, op):
+        for dtype in FLOATS:
+            inputs = samples(self, self.world_size + 2, dtype=dtype)
+            for rank, tensor in enumerate(inputs):
+                tensor[rank], tensor[-1] = torch.nan, torch.inf * (rank - 1.5)
+            expected = reduced(op, inputs)
+            dist.all_reduce(inputs[self.rank], getattr(dist.ReduceOp, op))
+            same(self, inputs[self.rank].isnan(), expected.isnan())
+            same(self, inputs[self.rank][-2:], expected[-2:])
+
     def test_premultiplied_sum(self):
         inputs = samples(self, 5)
         expected = reduced("SUM", inputs) / 2

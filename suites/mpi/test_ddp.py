@@ -1,4 +1,4 @@
-"""DistributedDataParallel, whose collectives come from C++, against one process with all the data."""
+"""DistributedDataParallel, whose collectives come from C++, against a single process."""
 
 import copy
 

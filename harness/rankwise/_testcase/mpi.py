@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from rankwise._backends import mpi
+from rankwise._backends.mpi.session import unlink_segments
 from rankwise._events.commands import Call, Context
 from rankwise._launch.mpi import MPILauncher
 from rankwise._launch.process import Launcher
@@ -32,10 +34,15 @@ class MPITestCase(MultiProcContinuousTest):
 
     def __init__(self, method_name: str = "runTest", methodName: str = "runTest") -> None:
         super().__init__(method_name, methodName)
-        member = base.member()
-        if member and member.seat.continuous and dist.is_initialized():
-            if dist.get_backend() == "mpi":
-                self.addCleanup(self._renew_default_group, dist.group.WORLD)  # runs last
+        shared = (member := base.member()) and member.seat.continuous
+        if shared and dist.is_initialized() and dist.get_backend() == "mpi":
+            self.addCleanup(self._renew_default_group, dist.group.WORLD)  # runs last
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if not mpi.enlisted:
+            # A file that imports mpi4py has made a job of one here, which may never be finalised.
+            unlink_segments()
 
     @classmethod
     def backend_str(cls) -> str | None:
@@ -43,8 +50,6 @@ class MPITestCase(MultiProcContinuousTest):
 
     @classmethod
     def _init_pg(cls, rank: int, world_size: int, rdvz_file: str) -> None:
-        from rankwise._backends.mpi.session import unlink_segments
-
         member = base.member()
         assert member is not None, "_init_pg belongs in a rank"
         backend = (member.kept["comms"] or Comms()).backend or cls.backend_str

@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from mpi4py import MPI
 
 __tracebackhide__ = True
@@ -27,6 +26,7 @@ _REDUCED_AS = {
     torch.uint8: (torch.int32, MPI.INT32_T),
     torch.bool: (torch.uint8, MPI.UINT8_T),
 }
+_DATATYPES = dict(_REDUCED_AS.values())
 _SUMS = {"SUM": MPI.SUM, "AVG": MPI.SUM, "PREMUL_SUM": MPI.SUM}
 _ARITHMETIC = {**_SUMS, "PRODUCT": MPI.PROD, "MIN": MPI.MIN, "MAX": MPI.MAX}
 _BITWISE = {"BAND": MPI.BAND, "BOR": MPI.BOR, "BXOR": MPI.BXOR}
@@ -101,6 +101,11 @@ def ragged(data: torch.Tensor, counts: Sequence[int]) -> tuple[Any, ...]:
     return memory(data), counts, [0, *accumulate(counts)][:-1], MPI.BYTE
 
 
+def _flip(bits: torch.Tensor) -> torch.Tensor:
+    """Between the bits of floats and integers in the same order, either way."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
 @dataclass(frozen=True)
 class Reduction:
     """A reduce op on tensors of one dtype."""
@@ -117,7 +122,7 @@ class Reduction:
                 f"a reduction needs tensors of one dtype, not {sorted(map(str, dtypes))}"
             )
         dtype = dtypes.pop()
-        name = (reduce_op.op if isinstance(reduce_op, dist.ReduceOp) else reduce_op).name
+        name = getattr(reduce_op, "op", reduce_op).name  # a ReduceOp, or only its kind
         if dtype.is_complex:
             ops = _SUMS
         elif dtype.is_floating_point:
@@ -133,17 +138,28 @@ class Reduction:
     def __str__(self) -> str:
         return f"{self.name} of {str(self.dtype).removeprefix('torch.')}"
 
+    @property
+    def _compares_floats(self) -> bool:
+        return self.dtype.is_floating_point and self.name in ("MIN", "MAX")
+
     def operand(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         flat = flatten(tensors, _REDUCED_AS[self.dtype][0])
+        if self._compares_floats:
+            # MPI keeps or drops a NaN by its position, and so differently on each rank.
+            keys = _flip(flat.view(torch.int64 if flat.dtype is torch.float64 else torch.int32))
+            limits = torch.iinfo(keys.dtype)
+            return keys.masked_fill_(flat.isnan(), limits.max if self.name == "MAX" else limits.min)
         if isinstance(self.factor, torch.Tensor):
             return flat.mul_(self.factor.item())
         return flat if self.factor is None else flat.mul_(self.factor)
 
     def typed(self, flat: torch.Tensor) -> tuple[Any, ...]:
-        return memory(flat), _REDUCED_AS[self.dtype][1]
+        return memory(flat), _DATATYPES[flat.dtype]
 
     def deliver(self, flat: torch.Tensor, tensors: Sequence[torch.Tensor], size: int) -> None:
-        if self.name == "AVG":
+        if self._compares_floats:
+            flat = _flip(flat).view(_REDUCED_AS[self.dtype][0])
+        elif self.name == "AVG":
             exact = flat.is_floating_point() or flat.is_complex()
             flat.div_(size, rounding_mode=None if exact else "trunc")
         unflatten(flat, tensors)

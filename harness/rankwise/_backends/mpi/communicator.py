@@ -247,11 +247,13 @@ class Communicator:
                 in_flight[-1].finish()
         finally:
             self._book.close()
+            for work in list(self._lane):  # nobody waits for these any more
+                ledger.unfinished.pop(id(work), None)
             operation = Operation("collective", _DESTROY, self._book.group)
             Work(operation, self._retire, [], self._lane, silent=True)
 
     def _retire(self, work: Work) -> Steps:
-        """MPI reuses a freed communicator's id, so a message left in it would reach a later group."""
+        """MPI reuses a freed communicator's id, so a message left in it would reach another."""
         mine = Intent(_DESTROY, self._sent, [0] * self.size)
         intents = yield from agreement.exchange(self._comm, mine)
         if agreement.rivalry(intents, self._book.group):

@@ -190,7 +190,8 @@ def explain(error: MPI.Exception, what: str) -> Exception:
     """MPI's error as torch's, worded as fallout if it only follows from the death of a peer."""
     kind = error.Get_error_class()
     names = (name for name in dir(MPI) if name.startswith("ERR_") and getattr(MPI, name) == kind)
-    text = f"{what} failed with MPI_{next(names, 'ERR_UNKNOWN')}: {error}"
+    name = f"MPI_{next(names, 'ERR_UNKNOWN')}: "
+    text = f"{what} failed with {name}{str(error).removeprefix(name)}"
     gone = [rank for rank, pid in enumerate(mpi.pids) if not tree.alive(pid)]
     if gone and kind != MPI.ERR_TRUNCATE:
         text = f"connection closed by rank {gone[0]}, which has exited: {text}"

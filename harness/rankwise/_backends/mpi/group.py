@@ -1,5 +1,8 @@
 """torch's ProcessGroup interface, over a communicator."""
 
+# One method here stands for all of torch's overloads, which name their arguments differently.
+# mypy: disable-error-code="override, assignment"
+
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -40,10 +43,10 @@ def _by_rank(parts_of_each: Sequence[Parts]) -> Parts:
     return [[t for part in parts for t in part] for parts in zip(*parts_of_each, strict=True)]
 
 
-class ProcessGroupMPI4Py(dist.ProcessGroup):  # type: ignore[misc]
+class ProcessGroupMPI4Py(dist.ProcessGroup):
     def __init__(self, group: Group, timeout: timedelta) -> None:
         self._mpi = Communicator(group, timeout)
-        super().__init__(self._mpi.rank, self._mpi.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(self._mpi.rank, self._mpi.size)  # type: ignore[call-arg]
         self._name = self._description = ""
 
     # The base class would look for these on a native backend, and there is none.

@@ -1,4 +1,4 @@
-"""A rank's way into its MPI job: load the library in the template, and call MPI_Init after the fork.
+"""A rank's way into its MPI job: the template loads the library, and each fork calls MPI_Init.
 
 MPI_Finalize is never called. It is collective, so it would turn one rank's failure into a hang, and
 it would only please the launcher, whose opinion nobody asks.
@@ -14,7 +14,7 @@ from rankwise._events.commands import Call
 from rankwise._events.wire import Channel
 from rankwise._launch import child
 from rankwise._launch.mpi import shim
-from rankwise._launch.mpi.records import DEFAULTS, Enlisted, Place
+from rankwise._launch.mpi.records import DEFAULTS, Applying, Enlisted, Place
 
 _NATIVE = "torch's own"
 
@@ -27,6 +27,9 @@ def load(module: Call | None = None) -> None:
     """Import the test `module` so that importing mpi4py, as it well may, does not start MPI."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
+    # Otherwise MPICH's MPI_Abort returns, for the launcher to kill the caller, or has every rank of
+    # the communicator exit alike. This way the rank at fault dies on the spot, alone, with a stack.
+    os.environ["MPIR_CVAR_COREDUMP_ON_ABORT"] = "1"
     mpi.offer()
     os.environ["MPI4PY_RC_INITIALIZE"] = "0"
     try:
@@ -50,6 +53,7 @@ def serve(
     module: Call | None = None,
 ) -> None:
     """Join the job, import `module` if no template has, and `then` be a rank like any other."""
+    channel.send(Applying())
     place = channel.receive()
     if not isinstance(place, Place):
         os._exit(0)
@@ -92,13 +96,13 @@ def _enlist(place: Place) -> str:
     if MPI.Init_thread(MPI.THREAD_MULTIPLE) < MPI.THREAD_MULTIPLE:
         raise RuntimeError(f"{library} was built without MPI_THREAD_MULTIPLE")
     world = MPI.COMM_WORLD
+    mpi.pids = world.allgather(os.getpid())
+    unlink_segments()
     if (world.rank, world.size) != (place.rank, place.size):
         raise RuntimeError(
             f"to {library} it is rank {world.rank} of {world.size}, not of {place.size}. "
             "The launcher must belong to the MPI that mpi4py uses: name it in RANKWISE_MPIEXEC"
         )
-    mpi.pids = world.allgather(os.getpid())
-    unlink_segments()
     if mpi.is_native():
         return _NATIVE
     return f"rankwise's process group on mpi4py {mpi4py.__version__} and {library}"

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from rankwise._events.commands import Call, Context
 from rankwise._launch.local import estate
 from rankwise._launch.mpi.job import Job, find_command
-from rankwise._launch.mpi.records import Enlisted
+from rankwise._launch.mpi.records import Applying, Enlisted
 from rankwise._launch.process import Launcher, Process, Recipe, Waiter
 from rankwise._settings import Settings
 
@@ -28,6 +28,9 @@ _SESSION = "rankwise._backends.mpi.session"
 @dataclass
 class _Rank(Process):
     job: Job
+
+    def epilogue(self) -> str:
+        return self.job.abort_message()
 
     def discard(self) -> None:
         super().discard()
@@ -49,9 +52,7 @@ class MPILauncher:
                 undo.callback(process.discard)
             job = Job(estate().keeper, self._command, size, context)
             undo.callback(job.close)
-            for process, place in zip(processes, job.places(wait), strict=True):
-                process.channel.send(place)
-            self._await_init(processes, job, wait)
+            self._enlist(processes, job, wait)
             undo.pop_all()
         return [_Rank(**vars(process), job=job) for process in processes]
 
@@ -76,17 +77,20 @@ class MPILauncher:
         self._local = estate().launcher(recipe, context, True, self._notify)
         return self._local.start(size, context, wait)
 
-    def _await_init(self, processes: list[Process], job: Job, wait: Waiter) -> None:
+    def _enlist(self, processes: list[Process], job: Job, wait: Waiter) -> None:
         """MPI_Init is collective: if one rank fails in it, the others may wait for ever."""
-        waiting = dict(enumerate(processes))
+        places, waiting = job.places(wait), dict(enumerate(processes))
         while waiting:
             job.wait_for([p.channel for p in waiting.values()], next(iter(waiting.values())), wait)
             for rank, process in list(waiting.items()):
                 if not job.is_ready(process.channel):
                     continue
-                answer: Enlisted | None = process.channel.receive()
+                answer: Applying | Enlisted | None = process.channel.receive()
+                if isinstance(answer, Applying):
+                    process.channel.send(places[rank])
+                    continue
                 if answer is None or answer.problem:
-                    problem = answer.problem if answer else "it died in MPI_Init"
+                    problem = answer.problem if answer else "it died before MPI_Init was over"
                     raise job.error(f"rank {rank} could not join the job: {problem}", process.log)
                 self.backend = answer.backend
                 del waiting[rank]

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import select
 import shlex
@@ -15,6 +16,7 @@ from dataclasses import replace
 
 from rankwise._events import wire
 from rankwise._events.commands import Context
+from rankwise._events.reports import Overdue
 from rankwise._launch.client import Keeper
 from rankwise._launch.mpi import shim
 from rankwise._launch.mpi.records import DEFAULTS, Place
@@ -26,6 +28,8 @@ _DEFAULT = "mpiexec.gforker"
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_ID", "SLURM_PROCID")
 _OUTER_JOB = (*_RANK_VARIABLES, "PMI_FD", "PMI_PORT", "PMI_SIZE")
 _PATIENCE = 3.0  # seconds for a launcher to notice that its job is over, and tidy up
+_ECHO = 0.25  # seconds for it to print what a dying rank asked it to
+_ABORT = re.compile(r"MPI_ABORT was invoked|An error occurred in MPI_")
 
 
 class LauncherError(RuntimeError):
@@ -58,6 +62,7 @@ class Job:
         self._folder = keeper.path("job")
         os.mkdir(self._folder)
         self._listener = shim.listen(f"{self._folder}/runner")
+        self._speaks_for_ranks = False
         self._shims: list[socket.socket] = []
         inherited = {k: v for k, v in context.environment.items() if k not in _OUTER_JOB}
         # Whatever a killed launcher leaves in its temporary folder then goes with the job's.
@@ -74,11 +79,22 @@ class Job:
         """Wait for every shim, and return their places in rank order."""
         places: dict[int, Place] = {}
         while len(places) < self._size:
-            self.wait_for([self._listener], self._launcher, wait)
+            try:
+                self.wait_for([self._listener], self._launcher, wait)
+            except Exception as error:
+                # The supervisor would take the time for the test's imports.
+                if (
+                    isinstance(late := getattr(error, "event", None), Overdue)
+                    and not late.terminated
+                ):
+                    what = f"only {len(places)} of its processes were up after {late.seconds:.0f} s"
+                    raise self.error(what) from None
+                raise
             place = self._meet()
             if place.rank in places or place.rank >= self._size:
                 raise self.error(f"it did not start ranks 0 to {self._size - 1}, once each")
             places[place.rank] = place
+            self._speaks_for_ranks = place.relay is None
         return [places[rank] for rank in range(self._size)]
 
     def _meet(self) -> Place:
@@ -94,6 +110,7 @@ class Job:
         rank = next((added[name] for name in _RANK_VARIABLES if name in added), "")
         if not rank.isdecimal():
             raise self.error(f"it set none of {', '.join(_RANK_VARIABLES)}, as a launcher would")
+        added.setdefault("OMPI_MCA_btl_sm_backing_directory", self._folder)  # or a crash leaks it
         return Place(int(rank), self._size, added, tuple(given["cpus"]), given["relay"])
 
     def wait_for(self, sources: Sequence[Readable], culprit: Process, wait: Waiter) -> None:
@@ -122,6 +139,17 @@ class Job:
                 parts.append(file.read()[-3000:].strip())
         return LauncherError("\n".join(filter(None, parts)))
 
+    def abort_message(self) -> str:
+        """Open MPI's ranks have the launcher print their last words. This returns them once."""
+        if not self._speaks_for_ranks:
+            return ""
+        self._launcher.lifeline.wait(time.monotonic() + _ECHO)
+        with open(self._launcher.log, errors="replace") as file:
+            lines = [line.strip(" \0") for line in file.read().splitlines() if line.strip("- \0")]
+        first = next((i for i, line in enumerate(lines) if _ABORT.search(line)), None)
+        self._speaks_for_ranks = first is None
+        return "" if first is None else "\n".join(list(dict.fromkeys(lines[first:]))[:20])
+
     def vacate(self) -> None:
         """One rank is gone for good. The job ends with the last."""
         self._occupied -= 1
@@ -133,7 +161,9 @@ class Job:
             with connection, contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)  # a fork of the runner may hold a copy
         launcher = self._launcher
-        if not launcher.lifeline.wait(time.monotonic() + _PATIENCE):
+        # gforker has nothing to tidy up, and would sleep for two seconds over it.
+        patience = 0 if self.program == _DEFAULT else _PATIENCE
+        if not launcher.lifeline.wait(time.monotonic() + patience):
             launcher.lifeline.signal(9)
             launcher.lifeline.wait(time.monotonic() + _PATIENCE)
         launcher.discard()

@@ -23,6 +23,11 @@ DEFAULTS = {
 
 
 @dataclass(frozen=True)
+class Applying(Record):
+    """The rank asks for its Place. Before it has imported this module, it could not read one."""
+
+
+@dataclass(frozen=True)
 class Place(Record):
     """What the launcher gave one shim, for a rank to take over."""
 

@@ -50,11 +50,12 @@ def _relay(runner: socket.socket, listener: socket.socket, server: int, token: b
     if runner in select.select([runner, listener], [], [])[0]:
         return
     with listener.accept()[0] as rank, contextlib.suppress(ConnectionError):
-        while runner not in (ready := select.select([runner, rank, server], [], [])[0]):
-            data = rank.recv(1 << 16) if rank in ready else os.read(server, 1 << 16)
+        sources = [runner.fileno(), rank.fileno(), server]
+        while runner.fileno() not in (ready := select.select(sources, [], [])[0]):
+            data = os.read(ready[0], 1 << 16)
             if not data:
                 return
-            if rank in ready:
+            if ready[0] != server:
                 os.write(server, data.replace(token, b""))
             else:
                 rank.sendall(data.replace(_KVS_NAME, _KVS_NAME + token))
