@@ -1,10 +1,11 @@
-"""Reads `py_library` dependencies. Bazel 9 drops the built-in PyInfo, so only this file names it."""
+"""Reads `py_library` dependencies."""
+
+load("@rankwise_python//:provider.bzl", "PY_INFO")
 
 visibility("private")
 
-# buildifier: disable=native-py
 def python_library(target):
     """Returns a target's Python sources, and its import roots relative to the runfiles."""
-    if PyInfo in target:
-        return struct(sources = target[PyInfo].transitive_sources, imports = target[PyInfo].imports)
+    if PY_INFO in target:
+        return struct(sources = target[PY_INFO].transitive_sources, imports = target[PY_INFO].imports)
     return struct(sources = target[DefaultInfo].files, imports = depset())

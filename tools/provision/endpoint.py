@@ -55,7 +55,7 @@ def _endpoint(arguments: list[str], workspace: Path) -> str | None:
                 return None
             if head == "build:remote":
                 configured += words
-            elif (":" in head and any(word.startswith("--remote_") for word in words)) or any(word.startswith("--remote_proxy") for word in words):
+            elif any(word.startswith(("--remote_executor", "--remote_proxy")) for word in words):
                 return None
     index = arguments.index("--config=remote")
     flags = [*arguments[:index], *configured, *arguments[index:]]

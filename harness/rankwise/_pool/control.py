@@ -107,7 +107,8 @@ def _start_unless_running(
         if (lock := try_lock(directory / LOCK)) is None:
             return None
         try:
-            with (directory / LOG).open("w") as log:
+            (directory / LOG).unlink(missing_ok=True)
+            with (directory / LOG).open("a") as log:
                 server = subprocess.Popen(
                     programs.module_command(python, "server.main", config.dumps()),
                     cwd=directory,

@@ -26,6 +26,7 @@ def module_command(python: str, module: str, config: str) -> list[str]:
 def environment() -> dict[str, str]:
     # PostgreSQL's client library obeys PG* variables, which are meant for the user's own databases.
     kept = {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+    kept["no_proxy"] = ",".join(filter(None, [kept.get("no_proxy"), "localhost,127.0.0.1,::1"]))
     # We fork only to exec, and gRPC's fork handlers would stall the other threads' calls.
     return kept | {"GRPC_ENABLE_FORK_SUPPORT": "0", "GRPC_VERBOSITY": "NONE"}
 

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+SILENCE_SECONDS = 12
+"""A worker that has not called for this long is dead, and its actions go back to the queue."""
+
 _KNOWN = ("pool", "devices", "cpus", "OSFamily", "ISA")
 
 

@@ -10,63 +10,10 @@ import sys
 import sysconfig
 import zipfile
 from pathlib import Path
-from textwrap import dedent
 
 import pytest
 from junit_cases import outcomes, read_cases
-
-CHECKOUT = Path(__file__).parents[3]
-COPIED = """.bazelrc bazelw BUILD.bazel WORKSPACE pyproject.toml harness/BUILD.bazel
-    harness/defs.bzl harness/private harness/rankwise third_party toolchains tools""".split()  # noqa: SIM905
-
-
-def copy(source, target):
-    target.parent.mkdir(parents=True, exist_ok=True)
-    (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
-
-
-class Workspace:
-    def __init__(self, directory):
-        self.root = directory / "workspace"
-        self.output_base = directory / "output"
-        for name in COPIED:
-            copy(CHECKOUT / name, self.root / name)
-
-    def bazel(self, *arguments, code=0, **variables):
-        hidden = ("RANKWISE_TORCH", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-        inherited = {name: value for name, value in os.environ.items() if name not in hidden}
-        startup = [f"--output_base={self.output_base}", "--nohome_rc", "--max_idle_secs=300"]
-        result = subprocess.run(
-            ["./bazelw", *startup, *arguments],
-            cwd=self.root,
-            env=inherited | {"RANKWISE_TEST_INVENTORY": ""} | variables,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            timeout=900,
-        )
-        assert result.returncode == code, result.stdout
-        return result.stdout
-
-    def package(self, name, source, attributes="", files=None):
-        build = (
-            'load("//harness:defs.bzl", "distributed_suite")\n'
-            f'distributed_suite(name = "probe", srcs = ["probe.py"], {attributes})\n'
-        )
-        for path, text in {"BUILD.bazel": build, "probe.py": source, **(files or {})}.items():
-            (self.root / name / path).parent.mkdir(parents=True, exist_ok=True)
-            (self.root / name / path).write_text(dedent(text))
-        return f"//{name}:all"
-
-    def logs(self, package, target="probe_cpu"):
-        return self.root / "bazel-testlogs" / package / target
-
-
-@pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    workspace = Workspace(tmp_path_factory.mktemp("bazel"))
-    yield workspace
-    workspace.bazel("clean", "--expunge")
+from workspaces import copy
 
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
@@ -311,3 +258,27 @@ def test_bad_override_names_the_cure(workspace):
     targets = workspace.package("override", "def test_a(): pass")
     log = workspace.bazel("test", targets, "--repo_env=RANKWISE_TORCH=/absent/torch.whl", code=1)
     assert "RANKWISE_TORCH=/absent/torch.whl is not the absolute path of a torch wheel" in log
+
+
+def test_coverage_counts_a_line_that_only_one_rank_reaches(workspace):
+    source = """
+        from rankwise import MultiProcessTestCase, with_comms
+        from covered.helper import choose
+
+        class TestProbe(MultiProcessTestCase):
+            @with_comms
+            def test_choose(self): choose(self.rank)
+    """
+    helper = "def choose(rank):\n  if rank == 1:\n    return 1\n  if rank == 9:\n    return 9\n"
+    attributes = 'deps = ["helper.py"], world_size = 2'
+    targets = workspace.package("covered", source, attributes, {"helper.py": helper})
+    workspace.bazel("coverage", targets, "--combined_report=lcov")
+    combined = workspace.root / "bazel-out/_coverage/_coverage_report.dat"
+    for path in (workspace.logs("covered") / "coverage.dat", combined):
+        record = path.read_text().partition("SF:covered/helper.py\n")[2].partition("end_of")[0]
+        assert re.findall(r"(?m)^DA:([35],\d)", record) == ["3,1", "5,0"]
+
+
+def test_the_command_line_runs_in_the_callers_directory(workspace):
+    log = workspace.bazel("run", "//:rankwise", "--", "pool", "up", "--dir", "toolchains", code=2)
+    assert f"{workspace.root}/toolchains holds files that are not those of a pool" in log

@@ -3,15 +3,18 @@
 import hashlib
 import importlib
 import json
+import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 CHECKOUT = Path(__file__).parents[3]
-LOCKS = sorted((CHECKOUT / "third_party/locks").glob("*.json"))
+HOMES = ["third_party/locks", "harness/rankwise/_provision/packaged"]
+LOCKS = [lock for home in HOMES for lock in (CHECKOUT / home).glob("*.json")]
 
 BUILDER = """
 import sys
@@ -30,7 +33,6 @@ cache.entry("thing", [], build)
 @pytest.fixture
 def provision(monkeypatch):
     monkeypatch.syspath_prepend(CHECKOUT / "tools")
-    importlib.import_module("provision.install")
     return importlib.import_module("provision")
 
 
@@ -84,3 +86,28 @@ def test_locks_name_no_address_and_cpu_has_no_accelerator_packages():
 def test_bazelversion_names_the_locked_bazel(provision):
     versions = {package.name: package.version for package in provision.locks.read("bazel").conda}
     assert versions["bazel"] == (CHECKOUT / ".bazelversion").read_text().strip()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "user_rc", "checked"),
+    [
+        ("test --config=remote", "build:remote --remote_executor=grpc://HERE", True),
+        ("test --config remote --remote_executor grpcs://HERE", "", True),
+        ("test", "build:remote --remote_executor=grpc://HERE", False),
+        ("run //:x -- --config=remote", "build:remote --remote_executor=grpc://HERE", False),
+        ("test --config=remote --remote_executor=grpc://HERE", "import other.bazelrc", False),
+        ("test --config=remote --remote_executor=grpc://HERE --remote_proxy=unix:p", "", False),
+    ],
+)
+def test_a_silent_endpoint_is_named(provision, tmp_path, monkeypatch, arguments, user_rc, checked):
+    endpoint = importlib.import_module("provision.endpoint")
+    monkeypatch.setattr(endpoint, "_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        here = f"127.0.0.1:{silent.getsockname()[1]}"
+        (tmp_path / "user.bazelrc").write_text(user_rc.replace("HERE", here))
+        refusal = pytest.raises(
+            provision.cache.ProvisionError, match=f"nothing answers at .*{here}"
+        )
+        with refusal if checked else nullcontext():
+            words = ["--nohome_rc", *arguments.replace("HERE", here).split()]
+            endpoint.require_reachable(words, tmp_path)

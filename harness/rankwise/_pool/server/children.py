@@ -16,6 +16,11 @@ _RESTART_SECONDS = 3
 _LOG_BYTES = 50 << 20
 
 
+def limit_log(path: Path) -> None:
+    if path.exists() and path.stat().st_size > _LOG_BYTES:
+        os.truncate(path, 0)
+
+
 @dataclass
 class Child:
     name: str
@@ -47,8 +52,7 @@ class Child:
         if self._process.poll() is not None and time.monotonic() - self._started > _RESTART_SECONDS:
             logging.warning("%s exited with %s; restarting", self.name, self._process.returncode)
             self.start(fresh_log=False)
-        if self._log.exists() and self._log.stat().st_size > _LOG_BYTES:
-            os.truncate(self._log, 0)
+        limit_log(self._log)
 
     def stop(self) -> None:
         programs.stop(self._process, self.stop_signal)

@@ -45,7 +45,7 @@ class Queue(Scheduler):  # type: ignore[misc]
         label = JobEntry.property_label
         statement = select(label, func.count()).where(JobEntry.stage == _QUEUED).group_by(label)
         with self._sql.session() as session:
-            return {pool: length for pool, length in session.execute(statement)}
+            return dict(session.execute(statement).all())
 
     def unfinished_operations(self) -> list[str]:
         statement = (

@@ -1,5 +1,6 @@
 """Assembles BuildGrid's services."""
 
+import logging
 from datetime import timedelta
 from importlib.resources import files
 from typing import Any
@@ -23,8 +24,9 @@ from buildgrid.server.sql.provider import SqlProvider
 from sqlalchemy import create_engine
 
 from ..config import INSTANCE
+from ..properties import SILENCE_SECONDS
 from .execution import Execution, Queue
-from .roster import SILENCE_SECONDS, Roster
+from .roster import Roster
 
 # Every action in flight holds a thread, and so does every idle worker.
 _THREADS = 2000
@@ -57,6 +59,10 @@ class _ReadOnlyResults(ActionCache):  # type: ignore[misc]
 class Grid:
     def __init__(self, database: str, store: str) -> None:
         _migrate(database)
+        # A worker lets its spare sessions expire as a matter of course.
+        logging.getLogger("buildgrid.server.scheduler.impl").addFilter(
+            lambda record: "BotSession has expired" not in record.getMessage()
+        )
         self.roster = Roster()
         storage = RootStorage(RemoteStorage(store, instance_name="", retries=3, max_backoff=1))
         results = _Results(store, instance_name="", retries=3, max_backoff=1)

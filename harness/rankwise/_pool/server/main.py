@@ -21,7 +21,7 @@ from rankwise._settings import UsageError
 from .. import control, programs, store
 from ..config import PoolConfig, WorkerConfig, split_address
 from . import postgres, tls
-from .children import Child
+from .children import Child, limit_log
 
 # Our own workers come in here, so that they need no certificate. The directory is private.
 _WORKERS_SOCKET = "grid.sock"
@@ -72,6 +72,7 @@ class _Pool:
             self._pause(0.5)
             for child in self._children:
                 child.tend()
+            limit_log(Path(control.LOG))
             try:
                 self._grid.tidy()
             except Exception as error:

@@ -3,7 +3,11 @@
 import os
 import shutil
 import subprocess
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from rankwise._settings import UsageError
 
@@ -16,6 +20,7 @@ _USER = "rankwise"
 def create() -> None:
     """Makes the database, whole or not at all."""
     if _DATA.exists():
+        _await_predecessor()
         return
     partial = "postgres.partial"
     shutil.rmtree(partial, ignore_errors=True)
@@ -50,6 +55,17 @@ def url() -> str:
 def is_ready() -> bool:
     probe = [programs.path("pg_isready"), "-q", "-U", _USER, "-d", "postgres"]
     return subprocess.call([*probe, "-h", programs.short(str(_DATA))]) == 0
+
+
+def _await_predecessor() -> None:
+    """After a kill it may still be going down. After a reboot its PID may be anyone's."""
+    claim = _DATA / "postmaster.pid"
+    with suppress(OSError, ValueError, psutil.Error):
+        process = psutil.Process(int(claim.read_text().partition("\n")[0]))
+        while process.cwd() == str(_DATA.resolve()):
+            time.sleep(0.05)
+    for name in (claim.name, ".s.PGSQL.5432.lock"):
+        (_DATA / name).unlink(missing_ok=True)
 
 
 def _program(name: str, *arguments: str) -> list[str]:

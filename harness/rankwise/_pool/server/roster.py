@@ -7,10 +7,8 @@ from typing import Any
 
 from buildgrid.server.exceptions import FailedPreconditionError, InvalidArgumentError
 
-from ..properties import Need, Offer
+from ..properties import SILENCE_SECONDS, Need, Offer
 
-SILENCE_SECONDS = 12
-"""A worker that has not called for this long is dead, and its actions go back to the queue."""
 # An action waits this long for a worker that was here, or that has yet to find a new server.
 _RETURN_SECONDS = 18
 

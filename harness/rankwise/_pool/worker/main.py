@@ -182,7 +182,7 @@ def _channel(config: WorkerConfig) -> Any:
     # gRPC's own backoff grows to two minutes, which a restarted server would wait out.
     options = [(f"grpc.{bound}_reconnect_backoff_ms", 1000) for bound in ("initial", "max")]
     if not config.tls:
-        return grpc.insecure_channel(config.server, [*options, ("grpc.enable_http_proxy", 0)])
+        return grpc.insecure_channel(config.server, options)
     authority, certificate, key = (Path(config.tls, name).read_bytes() for name in CLIENT_FILES)
     credentials = grpc.ssl_channel_credentials(authority, key, certificate)
     return grpc.secure_channel(config.server, credentials, options)

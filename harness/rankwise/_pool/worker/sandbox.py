@@ -13,6 +13,8 @@ from rankwise._hardware.leases import LEASED
 # gloo and MPI look up the sandbox's host name.
 _HOSTS = Path(__file__).resolve().with_name("hosts")
 _SYSTEM = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "sys"]
+# Without capabilities, uid 0 could still write the kernel's settings.
+_SYSTEM += ["proc/sys", "proc/sysrq-trigger"]
 # Not all of /etc: for a worker that runs as root, it holds the machine's secrets.
 _SETTINGS = "alternatives group ld.so.cache localtime nsswitch.conf os-release passwd OpenCL"
 _NODES = {"cuda": ["dev/nvidia*", "dev/infiniband"], "xpu": ["dev/dri", "dev/infiniband"]}

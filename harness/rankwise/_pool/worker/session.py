@@ -12,6 +12,7 @@ from buildgrid._protos.google.devtools.remoteworkers.v1test2.bots_pb2_grpc impor
 from buildgrid._protos.google.rpc import code_pb2
 
 from ..config import INSTANCE
+from ..properties import SILENCE_SECONDS
 from .stock import Stock
 
 # The server holds a request for work for four fifths of this.
@@ -49,6 +50,7 @@ class Session:
         self._lock = threading.Lock()
         self._poll: Any = None
         self._interrupted = False
+        self._answered = time.monotonic()
 
     def ask(self) -> Any:
         """Waits a few seconds for a lease, and returns it or None."""
@@ -98,6 +100,8 @@ class Session:
     def _exchange(self, wants_work: bool = False) -> bool:
         """Sends our state and takes the server's. Returns whether the server answered."""
         stub = self._link.stub
+        if not self._state.leases and time.monotonic() - self._answered > SILENCE_SECONDS:
+            self._state = bots.BotSession(bot_id=self._identifier)
         try:
             if not self._state.name:
                 # Not yet asking for work: an interrupted creation would leave us without a name.
@@ -105,7 +109,7 @@ class Session:
                     parent=INSTANCE, bot_session=self._describe()
                 )
                 self._state = stub.CreateBotSession(request, timeout=_CALL_SECONDS)
-                self._link.note()
+                self._note_answer()
             with self._lock:
                 if wants_work and self._interrupted:
                     self._interrupted = False
@@ -119,7 +123,7 @@ class Session:
                     call.cancel()
             with suppress(grpc.FutureCancelledError):
                 self._state = call.result()
-                self._link.note()
+                self._note_answer()
                 return True
         except grpc.RpcError as error:
             if self._state.name and error.code() in _SESSION_IS_OVER:
@@ -130,6 +134,10 @@ class Session:
             if wants_work:
                 time.sleep(_RETRY_SECONDS)
         return False
+
+    def _note_answer(self) -> None:
+        self._answered = time.monotonic()
+        self._link.note()
 
     def _describe(self, wants_work: bool = False) -> Any:
         offer = self._stock.offer()
