@@ -16,7 +16,13 @@ Row = tuple[str, ...]
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    return (
+        f"{seconds:,.0f} s"
+        if seconds >= 100
+        else f"{seconds:.3g} s"
+        if seconds >= 1
+        else f"{seconds * 1000:.3g} ms"
+    )
 
 
 def _versus(work: str, theirs: float, ours: float) -> Row:
@@ -78,15 +84,37 @@ def scaling() -> Iterator[Row]:
         yield work, "", _duration(each * count), f"{_duration(each)} a test"
 
 
+def corpus() -> Iterator[Row]:
+    """Half an hour, nearly all of it PyTorch's harness."""
+    theirs, ours = run(workloads.CORPUS), run(workloads.CORPUS, ["--rankwise-adopt"])
+    if theirs.outcomes != ours.outcomes:
+        raise SystemExit(f"verdicts differ: {theirs.outcomes.items() ^ ours.outcomes.items()}")
+    yield _versus(f"torch's own {len(ours.outcomes)} distributed tests", theirs.wall, ours.wall)
+
+
+def corpus_sample() -> Iterator[Row]:
+    """The same, with PyTorch's harness timed on every 15th test and scaled up."""
+    ours = run(workloads.CORPUS, ["--rankwise-adopt"])
+    sample = list(ours.outcomes)[::15]
+    theirs = run(workloads.CORPUS, [f"test_timed.py::TestGloo::{name}" for name in sample])
+    if not theirs.outcomes.items() <= ours.outcomes.items():
+        raise SystemExit(f"verdicts differ: {theirs.outcomes.items() - ours.outcomes.items()}")
+    testing = sum(theirs.seconds.values())
+    scaled = theirs.wall - testing + testing * len(ours.outcomes) / len(sample)
+    work = f"torch's own {len(ours.outcomes)} distributed tests (PyTorch's from {len(sample)})"
+    yield _versus(work, scaled, ours.wall)
+
+
 SCENARIOS: dict[str, Callable[[], Iterator[Row]]] = {
-    scenario.__name__: scenario for scenario in (isolated, continuous, cold, memory, scaling)
+    scenario.__name__: scenario
+    for scenario in (isolated, continuous, cold, memory, scaling, corpus_sample, corpus)
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m harness.benchmarks", description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=f"any of {', '.join(SCENARIOS)}")
-    chosen = parser.parse_args().scenarios or list(SCENARIOS)
+    chosen = parser.parse_args().scenarios or [name for name in SCENARIOS if name != "corpus"]
     if unknown := [name for name in chosen if name not in SCENARIOS]:
         parser.error(f"no scenario {unknown[0]!r}: choose from {', '.join(SCENARIOS)}")
     cpus, python = len(os.sched_getaffinity(0)), platform.python_version()

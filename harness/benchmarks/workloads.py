@@ -21,6 +21,19 @@ EMPTY = """
         pass
 """
 
+# The DistributedTest suite that ships inside torch, on three gloo ranks.
+CORPUS = """
+import os
+
+os.environ.update(BACKEND="gloo", WORLD_SIZE="3")
+from torch.testing._internal.distributed import distributed_test
+
+class TestGloo(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+"""
+
 _HEAD = """
 import os
 import torch

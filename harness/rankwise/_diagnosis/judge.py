@@ -37,6 +37,12 @@ _GAVE_UP = re.compile(r"timed out|timeout|failed to pass monitoredBarrier", re.I
 _TRANSPORT_ERRORS = re.compile(r"RuntimeError|Dist\w*Error")
 _TOO_MUCH_DATA = re.compile(r"preamble\.length <= op\.nbytes")
 _SKIP_CODES = range(72, 90)
+# MPI's message as it ends a job: MPICH's, and then Open MPI's two.
+_MPI_ABORT = re.compile(
+    r"Abort\(-?\d+\)(?: on node \d+)?(?: \(rank \d+ in comm \d+\))?: (.+?)(?:, error stack:)?$"
+    r"|(MPI_ABORT was invoked on .*)|An error occurred in MPI_(?s:.*?)(MPI_ERR_\w+: .*)",
+    re.MULTILINE,
+)
 _SIGABRT = -6
 _DURING = {
     "start-up": "during start-up",
@@ -58,6 +64,7 @@ class _Finding:
     detail: str = ""
     peer_gone: bool = False
     gave_up: bool = False
+    ends_job: bool = False
 
 
 def _only(kind: type[T], events: Iterable[object]) -> list[T]:
@@ -87,12 +94,16 @@ def _from_exit(end: Exited, leaving: Leaving | None) -> _Finding:
         parts.append(f"Its last communication: {end.operation}")
     if end.last_words:
         parts.append(f"Its last output:\n{end.last_words}")
+    what = f"{words.ending(end.code)} {_DURING[phase]}"
+    if abort := _MPI_ABORT.search(end.last_words):
+        what = f"aborted the MPI job {_DURING[phase]}: {abort[abort.lastindex or 0]}"
     return _Finding(
         end.rank,
         leaving.at if leaving else end.at,
-        f"{words.ending(end.code)} {_DURING[phase]}",
+        what,
         "\n".join(part.rstrip() for part in parts if part),
         peer_gone=end.code == _SIGABRT and bool(_PEER_GONE.search(end.last_words)),
+        ends_job=bool(abort),
     )
 
 
@@ -136,6 +147,7 @@ def _split(findings: list[_Finding]) -> tuple[list[_Finding], list[_Finding]]:
     causes: list[_Finding] = []
     for finding in findings:
         follows = finding.gave_up and any(cause.rank != finding.rank for cause in causes)
+        follows |= any(cause.ends_job and cause.what != finding.what for cause in causes)
         if not (finding.peer_gone or follows):
             causes.append(finding)
     return causes, [finding for finding in findings if finding not in causes]

@@ -37,6 +37,10 @@ class Process:
     def log(self) -> str:
         return f"{self.stem}.log"
 
+    def epilogue(self) -> str:
+        """Once it is dead: what another process printed on its behalf."""
+        return ""
+
     def discard(self) -> None:
         self.lifeline.close()
         self.channel.close()

@@ -1,6 +1,7 @@
 """The pytest plugin. It loads in every pytest run, so it imports nothing heavy until ranks come."""
 
 import dataclasses
+import os
 import re
 import sys
 import unittest
@@ -64,11 +65,21 @@ def host_of(config: pytest.Config) -> "PytestHost":
 def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> None:
     """Let the template import torch while pytest does the same, not after it."""
     config = parent.config
-    if _HOST in config.stash or IN_TEMPLATE in config.stash or config.option.collectonly:
+    if IN_TEMPLATE in config.stash or config.option.collectonly:
         return
-    with module_path.open("rb") as source:
-        if _settings.current().adopt or _USES_RANKS.search(source.read(1 << 16)):
+    with module_path.open("rb") as file:
+        source = file.read(1 << 16)
+    if _settings.current().adopt or _USES_RANKS.search(source):
+        if b"mpi4py" in source:  # importing it starts MPI here too, and that must open no port
+            from rankwise._launch.mpi.records import DEFAULTS
+
+            os.environ.update({**DEFAULTS, **os.environ})
+        if _HOST not in config.stash:
             host_of(config).warm_up()
+        if _settings.current().launcher == "mpi":
+            from rankwise._backends import mpi
+
+            mpi.offer()  # or skipIf(not dist.is_mpi_available()) would skip
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -111,10 +111,12 @@ def _is_passive(frame: FrameType) -> bool:
 def _wait_of(thread: int, frame: FrameType, pending: tuple[Operation, ...]) -> Wait | None:
     if operation := ledger.blocked.get(thread):
         return Wait((operation,))
-    if frame.f_code is distributed_c10d._new_process_group_helper.__code__:
-        operations: tuple[Operation, ...] = (_join(frame.f_locals),)
-        # It polls the store, so its clock says nothing; and it does nothing slow of its own.
-        return Wait(operations) if "gloo" in str(frame.f_locals.get("backend_str")) else None
+    # torch 2.14 connects a group one call deeper than earlier releases do.
+    for caller in (frame, frame.f_back) if frame.f_globals is vars(distributed_c10d) else ():
+        if caller and caller.f_code is distributed_c10d._new_process_group_helper.__code__:
+            # It polls the store, so its clock says nothing; and it does nothing slow of its own.
+            connects = "gloo" in str(caller.f_locals.get("backend_str"))
+            return Wait((_join(caller.f_locals),)) if connects else None
     if pending and frame.f_code.co_filename.startswith(_WAITS_NATIVELY):
         # From here a wait and a long kernel look alike, but only a kernel moves the thread's clock.
         with contextlib.suppress(OSError, KeyError):

@@ -172,6 +172,7 @@ class Watch:
             return Exited(rank, at, code, phase, ours, operation)
         stack = last_words(f"{process.stem}.stack", limit=1 << 20)
         output = last_words(process.log, self._logs[rank].start)
+        output = "\n".join(filter(None, (output, process.epilogue())))
         return Exited(rank, at, code, phase, False, operation, stacks.of_crash(stack), output)
 
     def _take(self, record: Record) -> None:

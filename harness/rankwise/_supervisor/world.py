@@ -155,6 +155,7 @@ class World:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self._reserve_port()),
             "OMP_NUM_THREADS": str(threads),
+            "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.10 leaves the flight recorder off
         }
         bound = None if "OMP_NUM_THREADS" in context.environment else threads
         seat = Seat(0, self.size, self.device, bound, folder, self.continuous, {})

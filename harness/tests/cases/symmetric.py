@@ -272,6 +272,26 @@ class TestFirstUse(MultiProcessTestCase):
         recipe.SOURCE = Path(__file__)
         symm_mem.empty(1)
 
+    @with_comms
+    def test_compiled_function_holds_none_of_the_harness(self):
+        """passed"""
+        traced = []
+
+        def backend(graph, _inputs):
+            traced.extend(node.target for node in graph.graph.nodes if node.op == "call_function")
+            return graph
+
+        @torch.compile(backend=backend)
+        def step(x):
+            tensor = symm_mem.empty(4).copy_(torch.neg(x))
+            handle = symm_mem.rendezvous(tensor, dist.group.WORLD)
+            handle.barrier()
+            return handle.get_buffer(0, (4,), tensor.dtype).clone()
+
+        assert step(torch.ones(4)).tolist() == [-1] * 4 and torch.neg in traced
+        seen = [ref().co_filename for ref in torch._dynamo.convert_frame.input_codes.seen if ref()]
+        assert __file__ in seen and not [path for path in seen if "/rankwise/_" in path]
+
 
 class TestOwnGroup(MultiProcessTestCase):
     world_size = 2
