@@ -86,8 +86,9 @@ def test_failures_are_grouped_by_cause_and_counted(tmp_path):
                 raise KeyError(run)
             assert run != 4
     """
-    run = rankwise(tmp_path, "hunt", driver.write(tmp_path, source), "--runs=10")
-    assert run.code == 1
+    files = driver.write(tmp_path, source), driver.write(tmp_path, "def test_b(): 0", "test_b.py")
+    run = rankwise(tmp_path, "hunt", *files, "--runs=10")
+    assert run.code == 1 and "0 of 10 runs failed" in account(run, "test_b")
     said = account(run, "test_it")
     assert "5 of 10 runs failed" in said and "started no ranks" in said
     assert re.findall(r"(\d) x (\w+)", said) == [("4", "KeyError"), ("1", "assert")]

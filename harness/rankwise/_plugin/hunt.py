@@ -107,21 +107,33 @@ class Hunt:
             self._terminal.write(f"{text}\n", flush=True)
 
     def _search(self, items: Sequence[pytest.Item]) -> None:
-        """A run goes through the tests in order, so a class's ranks never see a test twice."""
-        began = time.monotonic()
+        self._began = time.monotonic()
         self._say(f"hunting in {len(items)} test{'s' * (len(items) != 1)} with --seed {self._seed}")
+        files = [list(same) for _, same in itertools.groupby(items, lambda item: item.path)]
+        if self._seconds < math.inf or len(files) == 1:  # every test gets its share of the time
+            self._run_through(items, "")
+            return
+        for number, same in enumerate(files, 1):  # only a few files' imports are kept warm
+            self._run_through(same, f"file {number}/{len(files)}, ")
+
+    def _run_through(self, items: Sequence[pytest.Item], where: str) -> None:
+        """A run goes through the tests in order, so a class's ranks never see a test twice."""
         for run in itertools.islice(itertools.count(1), self._runs):
             for item, nextitem in zip(items, [*items[1:], None], strict=True):
-                last = run > 1 and time.monotonic() - began >= self._seconds
+                last = run > 1 and self._elapsed >= self._seconds
                 self._try(item, None if last else nextitem, run)
                 failures = sum(record.failures for record in self._records.values())
                 count = f"{run}/{self._runs}" if self._runs else run
-                self._say(f"run {count}: {failures} failed, {time.monotonic() - began:.0f} s", True)
+                self._say(f"{where}run {count}: {failures} failed, {self._elapsed:.0f} s", True)
                 if last:
                     return
-            nothing_runs = not any(record.runs for record in self._records.values())
-            if nothing_runs or time.monotonic() - began >= self._seconds:
+            all_skip = not any(self._records[item].runs for item in items)
+            if all_skip or self._elapsed >= self._seconds:
                 return
+
+    @property
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began
 
     def _try(self, item: pytest.Item, nextitem: pytest.Item | None, run: int) -> None:
         record, perturber = self._records[item], self._perturber
