@@ -32,7 +32,8 @@ def bazel(tmp_path_factory):
         return result.stdout.strip()
 
     yield run
-    run("clean", "--expunge", "--noenable_bzlmod")
+    # Under the usual prefix, this would also remove the links of a developer's own build.
+    run("clean", "--expunge", "--noenable_bzlmod", "--symlink_prefix=unused-")
 
 
 def without_a_registry(installation, folder):

@@ -121,7 +121,6 @@ class TestSignals(MultiProcContinuousTest):
         before, after = neighbours(self)
         _tensor, handle = shared(self, 1)
         handle.put_signal(after, channel=1)
-        reference.meet(self)
         unmet = {
             "barrier": {"channel": 2 + self.rank},
             "put_signal": {"dst_rank": after, "channel": 1},

@@ -9,6 +9,7 @@ import torch
 from torch._C._distributed_c10d import _SymmetricMemory
 
 from rankwise._backends.symmetric import persistent
+from rankwise._backends.symmetric.opaque import opaque
 
 __tracebackhide__ = True
 
@@ -22,7 +23,8 @@ def install() -> None:
     wrappers = {"empty_strided_p2p": _empty, "rendezvous": _rendezvous, "get_backend": _get_backend}
     for name, wrap in wrappers.items():
         original = getattr(_SymmetricMemory, name)
-        setattr(_SymmetricMemory, name, staticmethod(functools.wraps(original)(wrap(original))))
+        wrapper = functools.wraps(original)(opaque(wrap(original)))
+        setattr(_SymmetricMemory, name, staticmethod(wrapper))
 
 
 def _prepare(device: Any) -> None:

@@ -7,6 +7,7 @@ from ctypes import POINTER, c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32,
 from typing import Any
 
 from rankwise._backends.symmetric import library
+from rankwise._backends.symmetric.opaque import opaque
 from rankwise._settings import UsageError
 
 
@@ -73,7 +74,7 @@ def register(
     def on_signal(team: Any, verb: bytes, *numbers: int) -> None:
         _conclude(signal, team.contents, verb.decode(), *numbers)
 
-    hooks = _Meet(on_meet), _Signal(on_signal)
+    hooks = _Meet(opaque(on_meet)), _Signal(opaque(on_signal))
     calls().rankwise_register(*hooks)
     _hooks.extend(hooks)
 
