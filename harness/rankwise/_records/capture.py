@@ -86,8 +86,8 @@ def bundle_of(
     hardware = evidence.device if evidence else settings.device
     folder: str | None = str(file.resolve().parent)
     if usage is None:
-        runfiles = run.root.parent
-        selection = sources.of_runfiles(runfiles, run.root, file, run.started)
+        package, _, name = run.environment.get("TEST_TARGET", "").rpartition("//")[2].partition(":")
+        selection = sources.of_runfiles(run.root, file, run.root / package / name, run.started)
         # Runfiles link into the checkout. On a worker they are copies, and git knows nothing.
         folder = folder if file.is_symlink() else None
     else:
@@ -133,7 +133,8 @@ def _arguments(run: Run, selection: sources.Selection) -> Iterator[str]:
                     break
                 option.append(value)
             whole = " ".join(option)
-            if not privacy.is_secret(name, whole) and redact(whole) == whole:
+            ours = whole == "-p rankwise._plugin"
+            if not (ours or privacy.is_secret(name, whole)) and redact(whole) == whole:
                 yield from option
 
 
@@ -145,6 +146,8 @@ def bundle_crash(
         run = Run(Path.cwd(), dict(os.environ), arguments)
         if run.target is None:
             return None
+        if seed := os.environ.get("RANKWISE_SEED") or os.environ.get("TEST_RANDOM_SEED"):
+            _settings.use(_settings.load({"seed": seed}))
         failure = failure_of(run, Cause(message, details), f"{message}\n{details}", None)
         bundle = bundle_of(run, test, run.root / test.partition("::")[0], failure)
         return str(archive.write(bundle, Path(folder)))

@@ -13,12 +13,15 @@ from rankwise._records.runlog import Log
 from rankwise._records.schema import Cause, Failure, Manifest, Result
 
 _MOST_FILES = 20
+_SAME, _OTHER = "The same failure came back.", "The test failed in another way."
+_DIED = " before pytest finished"  # how the Bazel runner ends its word on a crash
 _WHO = re.compile(r" \(and ranks? [\d, -]+\)")
 _VARIES = re.compile(
     r"(?<![\w.])/[^\s'\":,)]+"  # paths
     r"|\b0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b"  # addresses and hashes
     r"|\b(nan|inf)\b|-?\d+\.?\d*(e[-+]?\d+)?"
 )
+_MARKED = re.compile(r"^> +(.*)", re.MULTILINE)  # in one of pytest's own tracebacks
 _FRAME = re.compile(r'^ *File "[^"\n]*?([^"/\n]+)", line \d+, in (.*)\n +(.*)', re.MULTILINE)
 
 
@@ -66,9 +69,12 @@ def signature(cause: Cause) -> tuple[str, ...]:
     Values, times and the rank that loses a race are free to vary.
     """
     summary = re.sub(r"\branks [\d, -]+", "rank 0 ", _WHO.sub("", cause.summary))
-    summary = _VARIES.sub("#", summary.replace(" still waits ", " still wait "))
+    # Under Bazel it may be the target's limit that ends a hang, and in a rerun the test's own.
+    summary = summary.replace("stopped by SIGTERM", "timed out").replace(" waits ", " wait ")
+    summary = _VARIES.sub("#", summary)
     raised = _FRAME.findall(cause.detail) if "Traceback (most recent" in cause.detail else []
-    return ("".join(summary.split()), *(raised[-1] if raised else ()))
+    line = raised[-1] if raised else _MARKED.findall(cause.detail)[-1:]
+    return ("".join(summary.split()), *line)
 
 
 @dataclass(frozen=True)
@@ -90,10 +96,12 @@ def conclude(manifest: Manifest, original: Failure, log: Log) -> Conclusion:
         if result.outcome == "failed" and result.failure:
             causes = result.failure.causes
             same = next((cause for cause in causes if signature(cause) == signature(was)), None)
-            verdict = "The same failure came back." if same else "The test failed in another way."
-            return Conclusion(1, _both(verdict, was, (same or causes[0]).summary))
+            return Conclusion(1, _both(_SAME if same else _OTHER, was, (same or causes[0]).summary))
     if log.exit_code is None:
-        return Conclusion(1, _both("The test failed: pytest died.", was, "see the output above"))
+        again = was.summary.endswith(_DIED)
+        return Conclusion(
+            1, _both(_SAME if again else _OTHER, was, f"the test process died{_DIED}")
+        )
     for result in log.results:
         if result.outcome == "failed" and result.failure:
             verdict = f"The failure did not come back, but {result.test} failed before it."

@@ -149,7 +149,6 @@ class Rerun:
         arguments = [self._at(layout.file), *self._manifest.arguments, *_OPTIONS]
         arguments += ["-c", ini if os.path.isfile(ini) else os.devnull, f"--rootdir={root}"]
         arguments += [f"--confcutdir={self._at('.')}", f"--rankwise-record={record}"]
-        arguments += ["-o", f"cache_dir={self._scratch / 'cache'}"]
         # As options too, or the `addopts` of a configuration file would win.
         settings = dict(self._settings())
         for setting in fields(_settings.Settings):

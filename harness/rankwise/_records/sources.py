@@ -67,15 +67,17 @@ def _begin(
     return selection
 
 
-def of_runfiles(runfiles: Path, root: Path, file: Path, since: float) -> Selection:
+def of_runfiles(root: Path, file: Path, launcher: Path, since: float) -> Selection:
     """Everything but the runtime, rankwise itself, and what the tests wrote after `since`."""
+    runfiles = root.parent
     imports = [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     ini = next((root / name for name in _CONFIGURATIONS if (root / name).is_file()), None)
     selection = _begin(runfiles, file, root, root, imports, ini)
     found = [
         path
         for path in _walk(runfiles, ())
-        if path != runfiles / "MANIFEST" and not path.is_relative_to(_locks_folder())
+        if path not in (launcher, runfiles / "MANIFEST")
+        and not path.is_relative_to(_locks_folder())
         if path.is_symlink() or path.stat().st_mtime < since
     ]
     for path in sorted(found, key=lambda path: (path.suffix != ".py", path.stat().st_size)):

@@ -68,17 +68,12 @@ def waits(failure: Failure) -> Iterator[Wait]:
                 for peer in peers
                 if peer in lanes and peer is not None and peer != lane.rank
             }
-            known = {p: o for p, o in found.items() if o or _remembers(lanes[p], op.issued)}
-            yield _explain(lane, op, op.waited, failure.seconds, known)
+            yield _explain(lane, op, op.waited, failure.seconds, found)
 
 
 def _nearest(candidates: Sequence[Operation], op: Operation) -> Operation | None:
     """A test that makes its default group twice uses the same name and numbers twice."""
     return min(candidates, key=lambda other: abs(other.issued - op.issued), default=None)
-
-
-def _remembers(lane: Lane, moment: float) -> bool:
-    return not lane.partial or any(op.issued <= moment for op in lane.operations[:1])
 
 
 def _raised_from(lane: Lane, op: Operation, done: float) -> bool:
