@@ -1,6 +1,7 @@
 """One MPI job for a whole class."""
 
 import itertools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from rankwise._backends import mpi
-from rankwise._backends.mpi.session import unlink_segments
 from rankwise._events.commands import Call, Context
 from rankwise._launch.mpi import MPILauncher
+from rankwise._launch.mpi.segments import unlink_segments
 from rankwise._launch.process import Launcher
 from rankwise._supervisor.world import Result
 from rankwise._testcase import base, host
@@ -42,7 +43,7 @@ class MPITestCase(MultiProcContinuousTest):
         super().__init_subclass__(**kwargs)
         if not mpi.enlisted:
             # A file that imports mpi4py has made a job of one here, which may never be finalised.
-            unlink_segments()
+            unlink_segments(os.getpid())
 
     @classmethod
     def backend_str(cls) -> str | None:
@@ -63,7 +64,7 @@ class MPITestCase(MultiProcContinuousTest):
             )
         if mpi.is_native():
             dist.barrier()
-            unlink_segments()
+            unlink_segments(os.getpid())
         # torch gives an MPI group no store, and without one new_group(backend="gloo") fails.
         store = dist.FileStore(f"{rdvz_file}-mpi{next(_stores)}", world_size)
         distributed_c10d._world.pg_map[distributed_c10d._get_default_group()] = ("mpi", store)

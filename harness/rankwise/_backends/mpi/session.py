@@ -15,6 +15,7 @@ from rankwise._events.wire import Channel
 from rankwise._launch import child
 from rankwise._launch.mpi import shim
 from rankwise._launch.mpi.records import DEFAULTS, Applying, Enlisted, Place
+from rankwise._launch.mpi.segments import unlink_segments
 
 _NATIVE = "torch's own"
 
@@ -97,7 +98,7 @@ def _enlist(place: Place) -> str:
         raise RuntimeError(f"{library} was built without MPI_THREAD_MULTIPLE")
     world = MPI.COMM_WORLD
     mpi.pids = world.allgather(os.getpid())
-    unlink_segments()
+    unlink_segments(os.getpid())  # every rank has them by now
     if (world.rank, world.size) != (place.rank, place.size):
         raise RuntimeError(
             f"to {library} it is rank {world.rank} of {world.size}, not of {place.size}. "
@@ -106,12 +107,3 @@ def _enlist(place: Place) -> str:
     if mpi.is_native():
         return _NATIVE
     return f"rankwise's process group on mpi4py {mpi4py.__version__} and {library}"
-
-
-def unlink_segments() -> None:
-    """Once every rank has mapped MPICH's shared memory, drop its name: then no death leaks it."""
-    with open("/proc/self/maps", errors="replace") as maps:
-        paths = {line.split(maxsplit=5)[-1].strip() for line in maps if "/dev/shm/mpich_" in line}
-    for path in paths:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)

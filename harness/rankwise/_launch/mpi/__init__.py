@@ -12,6 +12,8 @@ children of a nursery, with a log and a true exit status each, and with torch al
 """
 
 import contextlib
+import signal
+import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -19,6 +21,7 @@ from rankwise._events.commands import Call, Context
 from rankwise._launch.local import estate
 from rankwise._launch.mpi.job import Job, find_command
 from rankwise._launch.mpi.records import Applying, Enlisted
+from rankwise._launch.mpi.segments import unlink_segments
 from rankwise._launch.process import Launcher, Process, Recipe, Waiter
 from rankwise._settings import Settings
 
@@ -37,6 +40,15 @@ class _Rank(Process):
         self.job.vacate()
 
 
+def _dismiss(process: Process) -> None:
+    """End a rank that may be inside MPI_Init, with shared memory that still has a name."""
+    if not process.lifeline.poll() and process.lifeline.pid is not None:
+        process.lifeline.signal(signal.SIGSTOP)
+        time.sleep(0.02)  # for the nursery to pass it on
+        unlink_segments(process.lifeline.pid)
+    process.discard()
+
+
 class MPILauncher:
     def __init__(
         self, recipe: Recipe, command: list[str], fresh: bool, notify: Callable[[str], None]
@@ -49,7 +61,7 @@ class MPILauncher:
         with contextlib.ExitStack() as undo:
             processes = self._idle_ranks(size, context, wait)
             for process in processes:
-                undo.callback(process.discard)
+                undo.callback(_dismiss, process)
             job = Job(estate().keeper, self._command, size, context)
             undo.callback(job.close)
             self._enlist(processes, job, wait)

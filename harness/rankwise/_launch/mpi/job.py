@@ -110,7 +110,7 @@ class Job:
         rank = next((added[name] for name in _RANK_VARIABLES if name in added), "")
         if not rank.isdecimal():
             raise self.error(f"it set none of {', '.join(_RANK_VARIABLES)}, as a launcher would")
-        added.setdefault("OMPI_MCA_btl_sm_backing_directory", self._folder)  # or a crash leaks it
+        added["OMPI_MCA_btl_sm_backing_directory"] = self._folder  # or a crash leaks it
         return Place(int(rank), self._size, added, tuple(given["cpus"]), given["relay"])
 
     def wait_for(self, sources: Sequence[Readable], culprit: Process, wait: Waiter) -> None:
