@@ -53,7 +53,7 @@ class _Bench:
         self._test("//small:t0_cpu")
         local = statistics.median(self._test("//small:t0_cpu") for _ in range(9))
         first = self._test("//small:t0_cpu", *remote)
-        yield "First remote target: upload and unpack the runtime", f"{first:.1f} s"
+        yield "First remote target, which uploads the runtime", f"{first:.1f} s"
         warm = statistics.median(self._test("//small:t0_cpu", *remote) for _ in range(9))
         yield "`bazel test` of one small target, local", f"{local:.2f} s"
         yield "The same, remote and warm", f"{warm:.2f} s"
@@ -90,10 +90,7 @@ class _Bench:
         return self._run(sys.executable, "-m", "rankwise", "pool", *arguments, state)
 
     def _run(self, *command: str) -> str:
-        environment = os.environ | {"RANKWISE_RUNTIME_CACHE": f"{self._directory}/runtimes"}
-        result = subprocess.run(
-            command, cwd=self._root, env=environment, capture_output=True, text=True
-        )
+        result = subprocess.run(command, cwd=self._root, capture_output=True, text=True)
         if result.returncode != 0:
             sys.exit(f"{' '.join(command)} failed:\n{result.stdout}{result.stderr}")
         return result.stdout

@@ -1,11 +1,16 @@
 """Leases, offers, the sandbox's contents and bad input: what needs no running pool."""
 
+import io
 import os
 import subprocess
 import sys
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
+import zstandard
 
 from rankwise._cli import main
 from rankwise._hardware import MissingHardware, leases
@@ -137,6 +142,27 @@ def test_a_missing_sandbox_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "path", lambda name: str(tmp_path / name))
     with pytest.raises(UsageError, match=r"sandbox is unavailable.*No permissions"):
         programs.require_sandbox()
+
+
+def test_a_runtime_is_unpacked_once_and_only_whole(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    prefix = Path(programs.installed_python()).parents[1]
+    monkeypatch.setattr(sys, "prefix", str(prefix))
+    tar = io.BytesIO()
+    with tarfile.open(fileobj=tar, mode="w") as writer:
+        writer.add(__file__, "bin/python")
+    archive, reads = zstandard.compress(tar.getvalue()), []
+
+    def use(data):
+        with runtimes.unpacked(tmp_path, "digest", lambda: reads.append(data) or [data]) as runtime:
+            return (runtime / "bin/python").read_text()
+
+    with pytest.raises(OSError, match="cannot unpack"):
+        use(archive[:-100])
+    assert not [path for path in tmp_path.iterdir() if path.is_dir()]
+    with ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(use, [archive] * 8)) == {Path(__file__).read_text()}
+    assert reads.count(archive) == 1
 
 
 def test_old_runtimes_are_evicted_unless_in_use(tmp_path, monkeypatch):

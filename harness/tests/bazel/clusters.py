@@ -45,17 +45,16 @@ def alive(processes):
 
 
 class Cluster:
-    def __init__(self, directory, program=(sys.executable, "-m", "rankwise"), **variables):
+    def __init__(self, directory, program=(sys.executable, "-m", "rankwise")):
         self.directory, self.state = directory, directory / "pool"
         self.gates = directory / "gates"
         self.gates.mkdir()
         self.workers = {}
         self._program, self._listen = program, "127.0.0.1:0"
-        self._variables = {"RANKWISE_RUNTIME_CACHE": str(directory / "runtimes")} | variables
 
     def start(self, *arguments, **variables):
         command = [*self._program, *map(str, arguments)]
-        return Command(command, cwd=self.directory, env=environment(**self._variables | variables))
+        return Command(command, cwd=self.directory, env=environment(**variables))
 
     def pool(self, action, *arguments, code=0):
         return self.start("pool", action, "--dir", self.state, *arguments).finish(code)

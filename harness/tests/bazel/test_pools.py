@@ -17,6 +17,11 @@ from rankwise._pool import programs
 CPU_TORCH = "--repo_env=RANKWISE_TORCH=cpu"
 
 
+def all_cases(logs):
+    """By position, since a real suite uses one name in several classes."""
+    return dict(enumerate(ElementTree.parse(logs / "test.xml").iter("testcase")))
+
+
 @pytest.fixture(scope="module")
 def shared_cluster(tmp_path_factory):
     # Longer than a socket's address may be, and with a space.
@@ -57,7 +62,7 @@ def test_the_suites_pass_and_stay_cached_across_a_restart(workspace, cluster):
     assert f"{len(passed)} remote cache hit" in log
     for package, target in passed:
         logs = workspace.logs(package, target)
-        assert "passed" in outcomes(read_cases(logs / "test.xml")).values()
+        assert "passed" in outcomes(all_cases(logs)).values()
         assert list(logs.glob("test.outputs/*/rank3.log"))
     assert (cluster.state / "logs/local-cpu-1.log").read_text().count("started") == 0
 
@@ -90,7 +95,6 @@ def test_targets_land_on_matching_workers_and_share_no_device(workspace, cluster
         assert report["worker"].startswith(target.rpartition("_")[2])
         assert sizes[target] <= 2 or report["worker"] == "cuda-big"
     assert "cpu" in (workspace.root / "bazel-bin/mixed/where").read_text()
-    assert len([path for path in (cluster.directory / "runtimes").iterdir() if path.is_dir()]) == 1
 
 
 def test_a_killed_workers_test_moves_while_a_busy_pool_makes_one_wait(workspace, cluster):
@@ -154,9 +158,8 @@ def test_missing_and_mislabelled_workers_are_red(workspace, cluster):
     cluster.join("hollow", "xpu=4")
     cluster.wait_for_workers()
     workspace.bazel(*command, "--test_runner_fail_fast", code=3)
-    report = workspace.logs("suites/sharded_tensor", "sharded_tensor_xpu") / "test.xml"
-    cases = list(ElementTree.parse(report).iter("testcase"))
-    assert "passed" not in outcomes(dict(enumerate(cases))).values()
+    cases = all_cases(workspace.logs("suites/sharded_tensor", "sharded_tensor_xpu"))
+    assert "passed" not in outcomes(cases).values()
     (problem,) = [child for child in cases[0] if child.tag in ("failure", "error")]
     assert "xpu" in problem.get("message").lower()
 
