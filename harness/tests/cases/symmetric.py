@@ -49,7 +49,7 @@ class TestWaits(MultiProcessTestCase):
     world_size = 3
 
     def test_rank_leaves_before_the_barrier(self):
-        r"""failed: ^deadlock: rank 2 has finished.* symmetric barrier \(channel 0\).*symmetric.py:"""
+        r"""failed: ^deadlock: rank 2 has finished.* barrier \(channel 0\).*symmetric.py:"""
         _, handle = shared()
         if self.rank != 2:
             handle.barrier()
