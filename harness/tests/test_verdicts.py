@@ -12,7 +12,7 @@ FILES = {
     "endings.py": [],
     "waits.py": ["-n", "3"],
     "leaks.py": [],
-    "functions.py": ["--strict-markers"],
+    "functions.py": ["--strict-markers", "-k", "test_", "-m", "ranks or not ranks"],
     "stock.py": ["--rankwise-adopt"],
 }
 

@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 
-_DRIVER_NODES = ("/dev/nvidia", "/dev/dri/", "/dev/kfd")
+# Counting NVIDIA's devices opens other nodes, harmlessly; only a started driver opens this one.
+_DRIVER_NODES = ("/dev/nvidia-uvm", "/dev/dri/", "/dev/kfd")
 _PATIENCE = 3  # seconds; the canary needs a few milliseconds
 
 
@@ -35,9 +36,7 @@ def _open_files() -> dict[int, str]:
 
 
 def _driver_is_open() -> bool:
-    # Counting devices through NVML opens the control node alone, and that survives a fork.
-    paths = set(_open_files().values()) - {"/dev/nvidiactl"}
-    return any(path.startswith(_DRIVER_NODES) for path in paths)
+    return any(path.startswith(_DRIVER_NODES) for path in _open_files().values())
 
 
 def _file_being_read() -> str | None:
@@ -61,11 +60,13 @@ def _send_canary() -> str | None:
             torch.set_num_threads(2)
             with torch.inference_mode(False), torch.enable_grad():
                 weights = torch.ones(300, 300, device="cpu", requires_grad=True)
-                (weights * 2).sum().backward()
-            code = 0
+                total = (weights * 2).sum()
+                signal.alarm(10 * _PATIENCE)  # autograd starts the driver, if there is one
+                total.backward()
+            code = int(torch.cuda._is_in_bad_fork() or torch.xpu._is_in_bad_fork())
         finally:
             os._exit(code)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code == -signal.SIGALRM:
         return "an import ran threaded kernels, which hang after a fork"
-    return "autograd or threaded kernels fail after a fork" if code else None
+    return "autograd or the accelerator fails after a fork" if code else None

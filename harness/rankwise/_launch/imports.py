@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import itertools
 import os
 import shutil
 import sys
@@ -26,7 +27,8 @@ def variables_read() -> tuple[str, ...]:
 
 def heavy_since(count: int) -> tuple[str, ...]:
     """Of the modules imported after the first `count`, those that a template may import for all."""
-    names = list(sys.modules)[count:] if len(sys.modules) > count else []
+    # From the end: touching every name would make a forked rank copy each page that holds one.
+    names = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))[::-1]
     return tuple(n for n in names if n.startswith(("torch.", "sympy")) and "._internal" not in n)
 
 

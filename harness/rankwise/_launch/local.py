@@ -12,7 +12,7 @@ from rankwise._launch.child import Load
 from rankwise._launch.client import Keeper
 from rankwise._launch.imports import EVERY_VARIABLE
 from rankwise._launch.process import Process, Recipe, Waiter
-from rankwise._launch.templates import SINGLE_THREADED, Template, interpreter, same_imports
+from rankwise._launch.templates import IMPORT_DEFAULTS, Template, interpreter, same_imports
 
 _KEPT = 3  # templates of each level; a root costs some 200 MB
 
@@ -160,7 +160,7 @@ class LocalLauncher:
         channel, far = wire.pair()
         stem = keeper.path("rank")
         command = interpreter("fresh_rank()")
-        lifeline = keeper.execute(command, context, f"{stem}.log", [far], SINGLE_THREADED)
+        lifeline = keeper.execute(command, context, f"{stem}.log", [far], IMPORT_DEFAULTS)
         channel.send(Load(context, (*recipe.base, recipe.module), recipe.serve, os.getpid(), stem))
         return Process(lifeline, channel, stem, context, keeper)
 

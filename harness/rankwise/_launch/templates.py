@@ -23,7 +23,8 @@ _MOST_MODULES = 1000  # in one request, which must fit a datagram
 _CHANGES_EVERY_TEST = "PYTEST_CURRENT_TEST"
 
 # With one thread, kernels that run at import start no pool. Each rank raises its own count.
-SINGLE_THREADED = {"OMP_NUM_THREADS": "1"}
+# And through NVML, torch.cuda.is_available() does not start the driver, which would rule out forks.
+IMPORT_DEFAULTS = {"OMP_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
 
 def interpreter(call: str) -> list[str]:
@@ -56,7 +57,7 @@ class Template(Remote):
         fds, stem = [far_control, far_channel], keeper.path("template")
         log = f"{stem}.log"
         if parent is None:
-            lifeline = keeper.execute(interpreter("template()"), context, log, fds, SINGLE_THREADED)
+            lifeline = keeper.execute(interpreter("template()"), context, log, fds, IMPORT_DEFAULTS)
         else:
             lifeline = parent.ask("spawn", fds, role="template", log=log)
         news = context if parent is None else context.since(parent.process.context)

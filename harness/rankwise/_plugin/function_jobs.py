@@ -25,6 +25,7 @@ class _InRank:
     """The plugin of the ranks' session."""
 
     member: Member
+    modules: list[pytest.Module]
     folder: str | None = None
 
     @pytest.fixture
@@ -48,6 +49,16 @@ class _InRank:
         arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
         self.member.call_body(lambda: pyfuncitem.obj(**arguments))
         return True
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> Generator[None, object, object]:
+        """The parent has done the selecting: keep -k, -m and their kind away from the file."""
+        self.modules, items[:] = list(items), []
+        return (yield)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            raise UsageError(f"collecting the file again failed:\n{report.longreprtext}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """A failure that raised nothing to us: a subtest, or another plugin's judgement."""
@@ -74,9 +85,10 @@ def load(path: str) -> None:
     config.pluginmanager.register(_plugin, "rankwise-rank")
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     reporter._session = session  # type: ignore[union-attr]
-    for module in session.perform_collect([path], genitems=False):
+    session.perform_collect([path], genitems=False)
+    for module in _plugin.modules:
         # This raises what the import raises, which collecting would hide.
-        imports.test_module = module.obj  # type: ignore[union-attr]
+        imports.test_module = module.obj
         _items.update((tuple(functions.key(item)), item) for item in session.genitems(module))
 
 

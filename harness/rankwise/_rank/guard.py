@@ -109,6 +109,14 @@ def _is_service(thread: threading.Thread) -> bool:
     return str(getattr(owner, "__module__", "")).startswith(_SERVICE_THREADS)
 
 
+def _children() -> list[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # far quicker than /proc
+    except ChildProcessError:
+        return []
+    return tree.children(os.getpid())
+
+
 def _new_processes(before: list[int], after: list[int]) -> str:
     commands = []
     for pid in set(after) - set(before):
@@ -136,8 +144,7 @@ def _process_state() -> Iterator[tuple[str, State]]:
     yield "environment", State(_environment, _restore_environment, variables)
     yield "working directory", State(os.getcwd, os.chdir)
     yield "threads left running", State(_threads, None, _new_threads)
-    children = State(lambda: tree.children(os.getpid(), every_thread=False), None, _new_processes)
-    yield "processes left running", children
+    yield "processes left running", State(_children, None, _new_processes)
 
 
 def _torch_state(device: str) -> Iterator[tuple[str, State]]:

@@ -11,6 +11,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 
+from rankwise._backends.opaque import opaque
 from rankwise._events import ledger
 from rankwise._events.waits import Group, Operation
 
@@ -243,7 +244,7 @@ def _patch(owner: type, method: str, wrap: Callable[[Any], Any]) -> None:
         # pybind11 takes any Python function for a subclass's override and calls it from C++,
         # unless the calling frame has the method's name. Without this, it would recurse for ever.
         traced.__code__ = traced.__code__.replace(co_name=method)  # type: ignore[attr-defined]
-        setattr(owner, method, traced)
+        setattr(owner, method, opaque(traced))
 
 
 @functools.cache

@@ -155,9 +155,10 @@ class RankedTestCase(unittest.TestCase):
 
     @functools.cached_property
     def file_name(self) -> str:
-        """An empty file for `init_method=f"file://{self.file_name}"`, the same on all ranks."""
+        """A file for `init_method=f"file://{self.file_name}"`, the same on all ranks."""
         path = estate().keeper.path("rendezvous")
-        Path(path).touch()
+        if not hasattr(self, "_rankwise_continuous"):  # PyTorch's isolated tests expect it to exist
+            Path(path).touch()
         self.addCleanup(Path(path).unlink, missing_ok=True)
         return path
 

@@ -101,6 +101,30 @@ def test_rpc(world):
 
 
 @pytest.mark.ranks(2)
+def test_dynamo_does_not_compile_the_tracing(world):
+    """passed"""
+    from torch._dynamo.convert_frame import input_codes
+
+    @torch.compile(backend="eager")
+    def step(x):
+        x = x + 1
+        dist.all_reduce(x, async_op=True).wait()
+        return x * 2
+
+    assert step(torch.zeros(1)).item() == 4
+    compiled = {ref().co_filename for ref in input_codes.seen if ref()}
+    assert __file__ in compiled
+    assert not [path for path in compiled if "/rankwise/_" in path]
+
+
+@pytest.mark.ranks(2)
+def test_own_children(world):
+    """passed"""
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1)
+    assert [batch.item() for batch in loader] == [0, 1, 2, 3]
+
+
+@pytest.mark.ranks(2)
 def test_fixture_teardown(breaks_on_rank_one):
     """failed: ^rank 1 failed during teardown: AssertionError: torn"""
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch._C._distributed_c10d import _SymmetricMemory
 
+from rankwise._backends.opaque import opaque
 from rankwise._backends.symmetric import persistent
-from rankwise._backends.symmetric.opaque import opaque
 
 __tracebackhide__ = True
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_int, c_long, c_size_t, c_uint32, c_void_p
 from typing import Any
 
+from rankwise._backends.opaque import opaque
 from rankwise._backends.symmetric import library
-from rankwise._backends.symmetric.opaque import opaque
 from rankwise._settings import UsageError
 
 
