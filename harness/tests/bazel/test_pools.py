@@ -10,7 +10,7 @@ import psutil
 import pytest
 from clusters import Cluster, Probes, alive, eventually
 from junit_cases import outcomes, read_cases
-from workspaces import CHECKOUT, copy
+from workspaces import CHECKOUT, Command, copy, environment
 
 from rankwise._pool import programs
 
@@ -144,6 +144,24 @@ def test_a_timeout_is_a_timeout_and_a_test_cannot_alter_the_runtime(workspace, c
     cases = read_cases(workspace.logs("slow") / "test.xml")
     assert outcomes(cases) == {"test_confined": "passed", "test_hang": "error"}
     assert "in test_hang" in cases["test_hang"].findtext("error")
+
+
+def test_a_remote_failure_is_reproduced_from_its_bundle_alone(workspace, cluster, tmp_path):
+    source = """
+        import pytest
+
+        @pytest.mark.ranks(2)
+        def test_it(world):
+            assert world.rank == 0, open("afar/word.txt").read()
+    """
+    target = workspace.package("afar", source, 'data = ["word.txt"]', {"word.txt": "from afar"})
+    assert "fails remotely" in workspace.bazel("test", target, *cluster.flags, CPU_TORCH, code=3)
+    (bundle,) = workspace.logs("afar").glob("test.outputs/*.tar.zst")
+    command = [sys.executable, "-m", "rankwise", "repro", shutil.copy(bundle, tmp_path)]
+    shutil.rmtree(workspace.root / "afar")
+    log = Command(command, cwd=tmp_path, env=environment()).finish(1)
+    assert "The same failure came back." in log
+    assert "now: rank 1 failed: AssertionError: from afar" in log
 
 
 def test_missing_and_mislabelled_workers_are_red(workspace, cluster):
