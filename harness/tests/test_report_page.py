@@ -209,7 +209,9 @@ def test_shards_stale_layouts_attempts_and_broken_targets(tmp_path):
     write_xml(logs / "p/retried_cpu", "", failing("a"), name="test_attempts/attempt_1.xml")
     write_xml(logs / "p/skips_cpu", "//p:skips_cpu", Case("t.py::a", skip_reason="no"))
     project(logs, {"p/cut_cpu/test.xml": "<testsuites><", "p/lost_xpu/test.log": "exec ${PAGER}"})
+    project(logs, {"cut.tar.zst": ""})
     assert statuses(logs) == {
+        ("(unreadable bundles)", "cpu"): ("failed", {"failed": 1}),
         ("//p:sharded", "cpu"): ("not run", {"not run": 1, "passed": 2}),
         ("//p:retried", "cpu"): ("FLAKY", {"FLAKY": 1, "passed": 1}),
         ("//p:skips", "cpu"): ("not run", {"skipped": 1}),

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -17,7 +17,7 @@ _PART = re.compile(r"(?:shard_(\d+)_of_(\d+))?_?(?:run_(\d+)_of_(\d+))?")
 _RUN = "(the run)"
 
 
-def gather(paths: Iterable[Path]) -> Results:
+def gather(paths: Collection[Path]) -> Results:
     gatherer = _Gatherer()
     for path in dict.fromkeys(paths):
         if path.is_dir():
@@ -26,7 +26,7 @@ def gather(paths: Iterable[Path]) -> Results:
             raise UsageError(f"there is no {path}; run some tests first, or name their results")
         elif not gatherer.file(path):
             raise UsageError(f"{path} is not a run record, a JUnit XML file or a bundle")
-    gatherer.finish()
+    gatherer.finish(paths)
     return gatherer.results
 
 
@@ -82,9 +82,17 @@ class _Gatherer:
             return False
         return True
 
-    def finish(self) -> None:
+    def finish(self, named: Collection[Path]) -> None:
         for path in (path for name, path in self._bundles.items() if name not in self._shown):
-            bundle = archive.read(path)
+            try:
+                bundle = archive.read(path)
+            except UsageError as error:
+                if path in named:
+                    raise
+                # One stray file in a folder must not cost the report, nor vanish from it.
+                entry = results.broken(path.name, str(error))
+                self._add("(unreadable bundles)", "cpu", entry, _modified(path))
+                continue
             manifest, cause = bundle.manifest, bundle.failure.causes[0]
             suite = manifest.test.partition("::")[0]
             suite = results.split_label(manifest.bazel.label)[0] if manifest.bazel else suite

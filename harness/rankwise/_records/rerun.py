@@ -96,7 +96,7 @@ class Rerun:
             found["RANKWISE_SCHEDULE"] = manifest.schedule
         path = [str(self._scratch / "harness"), *map(self._at, manifest.layout.imports)]
         if self._runtime is None:
-            path += filter(None, here.get("PYTHONPATH", "").split(os.pathsep))
+            path += map(os.path.abspath, filter(None, here.get("PYTHONPATH", "").split(os.pathsep)))
         else:
             found.pop("PYTHONHOME", None)
             found |= self._bazel_environment(self._runtime.prefix)
