@@ -107,8 +107,8 @@ def outstanding() -> list[Operation]:
 
 def _remember(work: Any, operation: Operation) -> None:
     if work is not None:
-        key, forget = id(work), _works.pop
-        _works[key] = (weakref.ref(work, lambda _: forget(key, None)), operation)
+        forget = functools.partial(_works.pop, id(work))  # no Python frame for Dynamo to compile
+        _works[id(work)] = (weakref.ref(work, forget), operation)
 
 
 def _seconds(timeout: object) -> float | None:
