@@ -103,8 +103,9 @@ def test_shards_and_seeds(workspace):
 def test_timeout_leaves_the_hung_test_and_its_stack(workspace):
     targets = workspace.package("hang", "import time\ndef test_hang(): time.sleep(600)")
     assert "TIMEOUT" in workspace.bazel("test", targets, "--test_timeout=4", code=3)
-    (error,) = read_cases(workspace.logs("hang") / "test.xml")["test_hang"]
-    assert "line 2 in test_hang" in error.text
+    case = read_cases(workspace.logs("hang") / "test.xml")["test_hang"]
+    assert "line 2 in test_hang" in case.findtext("error")
+    assert len(list(workspace.logs("hang").glob("test.outputs/*.tar.zst"))) == 1
 
 
 def test_ranks_find_data_leave_logs_and_name_their_rerun(workspace):

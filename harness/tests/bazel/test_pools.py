@@ -260,6 +260,9 @@ def test_an_ordinary_users_pool_outside_a_checkout(workspace, tmp_path):
         )
         stored = [path for path in (cluster.state / "store").rglob("*") if path.is_file()]
         assert 2 << 20 < sum(path.stat().st_size for path in stored) <= 12 << 20
+        suite = workspace.package("oversized", "def test_a(): pass")
+        log = workspace.bazel("test", suite, *cluster.flags, CPU_TORCH, code=34)
+        assert "more than half of the pool's cache" in log
     finally:
         cluster.close()
     assert "not running" in cluster.pool("down")

@@ -15,7 +15,7 @@ from buildgrid.server.cas.instance import ByteStreamInstance, ContentAddressable
 from buildgrid.server.cas.root_storage import RootStorage
 from buildgrid.server.cas.storage.remote import RemoteStorage
 from buildgrid.server.context import instance_context
-from buildgrid.server.exceptions import PermissionDeniedError
+from buildgrid.server.exceptions import FailedPreconditionError, PermissionDeniedError
 from buildgrid.server.operations.instance import OperationsInstance
 from buildgrid.server.scheduler.assigner import PriorityAgeAssignerConfig
 from buildgrid.server.scheduler.impl import AgedJobHandlerOptions
@@ -35,6 +35,22 @@ _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
 ]
+
+
+class _Blobs(RemoteStorage):  # type: ignore[misc]
+    def __init__(self, store: str, limit: int) -> None:
+        super().__init__(store, instance_name="", retries=3, max_backoff=1)
+        self._limit = limit
+
+    def missing_blobs(self, digests: list[Any]) -> list[Any]:
+        """A client asks this before it uploads, which it would retry in vain."""
+        # When the store is full it evicts down to about two thirds.
+        if (largest := max((d.size_bytes for d in digests), default=0)) > self._limit // 2:
+            raise FailedPreconditionError(
+                f"a file of {largest >> 20} MiB is more than half of the pool's cache; "
+                f"restart the pool with a --cache-size well above {largest >> 19}M"
+            )
+        return list(super().missing_blobs(digests))
 
 
 class _Results(RemoteActionCache):  # type: ignore[misc]
@@ -57,14 +73,14 @@ class _ReadOnlyResults(ActionCache):  # type: ignore[misc]
 
 
 class Grid:
-    def __init__(self, database: str, store: str) -> None:
+    def __init__(self, database: str, store: str, limit: int) -> None:
         _migrate(database)
         # A worker lets its spare sessions expire as a matter of course.
         logging.getLogger("buildgrid.server.scheduler.impl").addFilter(
             lambda record: "BotSession has expired" not in record.getMessage()
         )
         self.roster = Roster()
-        storage = RootStorage(RemoteStorage(store, instance_name="", retries=3, max_backoff=1))
+        storage = RootStorage(_Blobs(store, limit))
         results = _Results(store, instance_name="", retries=3, max_backoff=1)
         assigner = PriorityAgeAssignerConfig(
             name="assigner", count=1, interval=0.1, jitter_factor=0, failure_backoff=5

@@ -53,7 +53,8 @@ class _Pool:
         from .grid import Grid
 
         self._wait_until(lambda: os.path.exists(_STORE_SOCKET) and postgres.is_ready())
-        self._grid = Grid(postgres.url(), f"unix:{programs.short(_STORE_SOCKET)}")
+        blobs = f"unix:{programs.short(_STORE_SOCKET)}"
+        self._grid = Grid(postgres.url(), blobs, config.cache_size)
         inside = f"unix:{programs.short(_WORKERS_SOCKET)}"
         port = self._grid.start({config.listen: credentials, inside: None})[config.listen]
         self._stack.callback(self._grid.stop)
