@@ -71,6 +71,7 @@ class Seat(Record):
     folder: str  # shared by the ranks for as long as they live
     continuous: bool
     settings: Mapping[str, Any]
+    like_torchrun: bool = True  # whether to set RANK and LOCAL_RANK
 
 
 @dataclass(frozen=True)

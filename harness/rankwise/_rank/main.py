@@ -93,7 +93,8 @@ def _snapshot(member: Member, round: int) -> Snapshot:
 def _take_over(member: Member) -> None:
     seat = member.seat
     _settings.use(_settings.Settings(**seat.settings))
-    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(seat.rank)
+    if seat.like_torchrun:
+        os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(seat.rank)
     if seat.threads not in (None, torch.get_num_threads()):
         torch.set_num_threads(seat.threads or 1)
 

@@ -33,6 +33,7 @@ class Test:
     context: Context
     timeout: float | None = None
     expected: ExpectedExit | None = None
+    like_torchrun: bool = True  # whether ranks get the variables that env:// needs
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class World:
             starting = not self._processes
             if starting:
                 try:
-                    self._start(test.context, vigil)
+                    self._start(test, vigil)
                 except _StartOverdue as late:
                     self._clear_away()
                     overdue = judge.judge(self.size, [late.event])
@@ -130,8 +131,8 @@ class World:
         stack.push(end)
         return stack
 
-    def _start(self, context: Context, vigil: Vigil) -> None:
-        began = time.monotonic()
+    def _start(self, test: Test, vigil: Vigil) -> None:
+        began, context = time.monotonic(), test.context
 
         def wait(source: Readable, process: Process) -> None:
             deadline = began + self.settings.startup_timeout
@@ -152,14 +153,14 @@ class World:
         self._resources.callback(shutil.rmtree, folder, ignore_errors=True)
         threads = max(1, cpus() // self.size)
         self._defaults = _LOOPBACK | {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(self._reserve_port()),
             "OMP_NUM_THREADS": str(threads),
             "TORCH_FR_BUFFER_SIZE": "2000",  # torch 2.10 leaves the flight recorder off
         }
+        if test.like_torchrun:
+            self._defaults |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self._reserve_port())}
         bound = None if "OMP_NUM_THREADS" in context.environment else threads
         seat = Seat(0, self.size, self.device, bound, folder, self.continuous, {})
-        seat = replace(seat, settings=asdict(self.settings))
+        seat = replace(seat, settings=asdict(self.settings), like_torchrun=test.like_torchrun)
         for rank, process in enumerate(self._processes):
             process.channel.send(replace(seat, rank=rank))
 
@@ -173,10 +174,9 @@ class World:
 
     def _send(self, test: Test, observer: Observer) -> None:
         calls = tuple(filter(None, (each.in_ranks(test, self) for each in observer.extensions)))
-        sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.size))
-        environment = {**self._defaults, **test.context.environment, **sizes}
-        for own in ("RANK", "LOCAL_RANK"):  # each rank sets these itself
-            environment.pop(own, None)
+        environment = {**self._defaults, **test.context.environment}
+        if test.like_torchrun:
+            environment["WORLD_SIZE"] = environment["LOCAL_WORLD_SIZE"] = str(self.size)
         context = replace(test.context, environment=environment)
         known: Context | None = None
         for process in self._processes:

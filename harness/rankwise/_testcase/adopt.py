@@ -59,7 +59,8 @@ def _test(case: Any, job: str, context: Context, **arguments: Any) -> tuple[Call
     call = Call(f"{_JOBS}:{job}", {"names": names, "method": method, **arguments})
     limit = sys.modules[MODULE].TIMEOUT_OVERRIDE.get(method)
     load = Call(f"{_JOBS}:load", {"module": module})
-    return load, Test(host.current.name(case), call, context, limit, isolated.exit_checks(case))
+    name, expected = host.current.name(case), isolated.exit_checks(case)
+    return load, Test(name, call, context, limit, expected, like_torchrun=False)
 
 
 def _run_isolated(case: Any) -> Result:

@@ -48,6 +48,10 @@ class TestPlain(Spawning):
         if self.rank:
             ctypes.string_at(0)
 
+    def test_no_variables_that_stock_ranks_lack(self):
+        """passed"""
+        assert not {"RANK", "WORLD_SIZE", "MASTER_PORT"} & os.environ.keys()
+
     def test_exit_zero(self):
         """failed: ^rank 1 exited with code 0"""
         if self.rank:
@@ -151,7 +155,7 @@ class TestOwnProcesses(stock.MultiProcessTestCase):
 
     def test_it(self):
         """passed"""
-        assert "RANK" not in os.environ
+        assert self.rank == self.MAIN_PROCESS_RANK
 
 
 class TestGeneric(Spawning):
