@@ -58,7 +58,12 @@ def run(options: argparse.Namespace, *for_pytest: str) -> int:
         arguments += [f"--rankwise-bundles={bundles}", *options.passed_on, *options.tests]
         return min(_runs.pytest(arguments), 2)
     flags = [f"--test_arg={argument}" for argument in (*arguments, "--verbosity=-1")]
-    flags += ["--test_output=streamed", "--test_sharding_strategy=disabled"]
+    # Bazel says that it runs locally the tests whose output it streams.
+    remote = any(flag.startswith(("--config=remote", "--remote_")) for flag in options.passed_on)
+    flags += [
+        f"--test_output={'all' if remote else 'streamed'}",
+        "--test_sharding_strategy=disabled",
+    ]
     flags += ["--nocache_test_results", "--runs_per_test=1", "--flaky_test_attempts=1"]
     flags.append(f"--test_timeout={_BAZEL_TIMEOUT + 2 * int(options.time or 0)}")
     code = _runs.bazel_test(labels, [*flags, *options.passed_on], bundles)

@@ -1,14 +1,10 @@
 """A hunt by label, the quarantine file and retries, through real Bazel."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from junit_cases import read_cases
-from test_bazel import Workspace
 
 PROBE = """
     import os, pathlib, time
@@ -33,33 +29,26 @@ QUARANTINE = """
 """
 
 
-@pytest.fixture(scope="module")
-def workspace(tmp_path_factory):
-    workspace = Workspace(tmp_path_factory.mktemp("flakes"))
-    # The hunt starts ./bazelw by itself, and must reach the same server.
-    (workspace.root / "user.bazelrc").write_text(
-        f"startup --output_base={workspace.output_base} --max_idle_secs=300\n"
-    )
-    yield workspace
-    workspace.bazel("clean", "--expunge")
+@pytest.fixture
+def same_server(workspace):
+    """The hunt starts ./bazelw by itself, without the startup options of these tests."""
+    settings = workspace.root / ".bazelrc"
+    before = settings.read_text()
+    settings.write_text(f"{before}startup --output_base={workspace.output_base}\n")
+    yield
+    settings.write_text(before)
 
 
+@pytest.mark.usefixtures("same_server")
 def test_a_hunt_by_label_runs_a_quarantined_test_and_hands_over_its_bundle(workspace):
     attributes = 'world_size = 2, shard_count = 2, data = ["rankwise-quarantine.txt"]'
     label = workspace.package("racy", PROBE, attributes, {"rankwise-quarantine.txt": QUARANTINE})
-    done = subprocess.run(
-        [sys.executable, "-m", "rankwise", "hunt", label, "--runs=14", "--seed=6"],
-        cwd=workspace.root / "racy",
-        env={name: value for name, value in os.environ.items() if name != "RANKWISE_TORCH"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=900,
+    log = workspace.bazel(
+        "run", "//:rankwise", "--", "hunt", label, "--runs=14", "--seed=6", code=1
     )
-    assert done.returncode == 1, done.stdout
-    assert "fails when rank 0 is late after the barrier at probe.py:9" in done.stdout
-    (bundle,) = map(Path, re.findall(r"^bundle: (.*)", done.stdout, re.MULTILINE))
-    assert bundle.is_relative_to(workspace.root / "racy/rankwise-bundles") and bundle.stat().st_size
+    assert "fails when rank 0 is late after the barrier at probe.py:9" in log
+    (bundle,) = map(Path, re.findall(r"^bundle: (.*)", log, re.MULTILINE))
+    assert bundle.is_relative_to(workspace.root / "rankwise-bundles") and bundle.stat().st_size
 
 
 def test_quarantined_and_flaky_tests_show_in_bazels_results(workspace):
