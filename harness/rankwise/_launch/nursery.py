@@ -32,7 +32,7 @@ class Nursery:
         self._parent = parent
         self._lifelines: dict[int, socket.socket] = {}
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        self._stopping = False
+        self._stopping = self._answering = False
         tree.adopt_orphans()
 
     def serve(self, answer: Callable[[Request], object] = lambda _: None) -> Birth | None:
@@ -61,6 +61,9 @@ class Nursery:
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
+        if self._answering:  # imports for tests that will never run: do not wait for them
+            self._answering = False
+            raise KeyboardInterrupt
 
     def _wait(self) -> set[int]:
         poll = select.poll()
@@ -87,7 +90,10 @@ class Nursery:
             if request["do"] == "sweep":
                 tree.end_descendants(self._reap, spared=self._lifelines)
             else:
-                _tell(lifeline, answer=answer(request))
+                with contextlib.suppress(KeyboardInterrupt):
+                    self._answering = True
+                    _tell(lifeline, answer=answer(request))
+                    self._answering = False
         return None
 
     def _spawn(self, request: Request, lifeline: socket.socket, fds: list[int]) -> Birth | None:
