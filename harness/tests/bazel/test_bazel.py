@@ -137,6 +137,29 @@ def test_ranks_find_data_leave_logs_and_name_their_rerun(workspace):
     assert outcomes(read_cases(report)) == {failed.get("name"): "failure"}
 
 
+def test_an_adopted_suite_fails_on_a_crash_that_stock_passes(workspace):
+    source = """
+        import ctypes
+        from torch.testing._internal import common_distributed as stock
+
+        class TestProbe(stock.MultiProcessTestCase):
+            world_size = 2
+
+            def setUp(self):
+                super().setUp()
+                self._spawn_processes()
+
+            def test_crash(self):
+                if self.rank: ctypes.string_at(0)
+
+            def test_fine(self): pass
+    """
+    workspace.bazel("test", workspace.package("adopted", source, "adopt = True"), code=3)
+    crashed, fine = read_cases(workspace.logs("adopted") / "test.xml").values()
+    assert "rank 1 was killed by SIGSEGV" in crashed.find("failure").get("message")
+    assert outcomes({"fine": fine}) == {"fine": "passed"}
+
+
 def test_timeout_leaves_the_stacks_of_hung_ranks(workspace):
     source = """
         import time
