@@ -10,6 +10,15 @@ from typing import Any
 from rankwise._events.wire import Record
 
 
+def _environment() -> dict[str, str]:
+    """`dict(os.environ)`, in a fifth of the time."""
+    raw: dict[bytes, bytes] | None = getattr(os.environ, "_data", None)
+    if raw is None:  # a test has put a mapping of its own there
+        return dict(os.environ)
+    codec = sys.getfilesystemencoding(), "surrogateescape"
+    return {name.decode(*codec): value.decode(*codec) for name, value in raw.items()}
+
+
 @dataclass(frozen=True)
 class Call(Record):
     """A function named as "module:function", and keyword arguments that JSON can hold."""
@@ -34,7 +43,7 @@ class Context(Record):
     @classmethod
     def capture(cls) -> "Context":
         path = tuple(os.fspath(entry) for entry in sys.path)
-        return cls(dict(os.environ), os.getcwd(), path, tuple(map(str, sys.argv)))
+        return cls(_environment(), os.getcwd(), path, tuple(map(str, sys.argv)))
 
     def since(self, earlier: "Context") -> "Context":
         """Only the differences, so that what imports did in the child is not undone."""
@@ -72,6 +81,7 @@ class Seat(Record):
     continuous: bool
     settings: Mapping[str, Any]
     like_torchrun: bool = True  # whether to set RANK and LOCAL_RANK
+    crowded: bool = False  # whether the ranks' threads outnumber the CPUs
 
 
 @dataclass(frozen=True)

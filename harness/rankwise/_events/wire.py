@@ -42,6 +42,12 @@ encode = json.JSONEncoder(default=_flatten, separators=(",", ":")).encode
 decode = json.JSONDecoder(object_hook=_revive).decode
 
 
+def pack(record: Record) -> bytes:
+    """A record as a channel sends it, for one that goes to many."""
+    body = encode(record).encode("ascii")
+    return _LENGTH.pack(len(body)) + body
+
+
 class Channel:
     """One end of a stream of records. Any thread may send; one thread receives."""
 
@@ -55,11 +61,11 @@ class Channel:
     def fileno(self) -> int:
         return self.connection.fileno()
 
-    def send(self, record: Record) -> None:
+    def send(self, record: Record | bytes) -> None:
         """Send to a peer that may be dead; its death is learnt from its exit, not from here."""
-        body = encode(record).encode("ascii")
+        data = record if isinstance(record, bytes) else pack(record)
         with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
-            self.connection.sendall(_LENGTH.pack(len(body)) + body, socket.MSG_NOSIGNAL)
+            self.connection.sendall(data, socket.MSG_NOSIGNAL)
 
     def receive(self) -> Any:
         """Wait for the next record. None means that the peer is gone."""

@@ -23,6 +23,8 @@ from rankwise._launch import tree
 Request = dict[str, Any]
 Birth = tuple[Request, list[int]]
 
+_MANY_BIRTHS = 33  # by then, scattered pages have cost about as much as gathering them will
+
 
 class Nursery:
     def __init__(self, control: int, parent: int | None = None) -> None:
@@ -33,6 +35,7 @@ class Nursery:
         self._lifelines: dict[int, socket.socket] = {}
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._stopping = self._answering = False
+        self._births = 0
         tree.adopt_orphans()
 
     def serve(self, answer: Callable[[Request], object] = lambda _: None) -> Birth | None:
@@ -94,12 +97,16 @@ class Nursery:
                     self._answering = True
                     _tell(lifeline, answer=answer(request))
                     self._answering = False
+                self._births = 0  # there are new pages to gather
         return None
 
     def _spawn(self, request: Request, lifeline: socket.socket, fds: list[int]) -> Birth | None:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
         tree.flush_c_streams()
+        self._births += 1
+        if self._births == _MANY_BIRTHS:
+            tree.gather_pages()
         # Held back so that a signal for the newborn never meets the nursery's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)
         try:

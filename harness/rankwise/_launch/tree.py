@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Collection
@@ -13,6 +14,9 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _PR_SET_PTRACER = 0x59616D61
 _SYS_PIDFD_OPEN = 434
+_MADV_COLLAPSE = 25
+_HUGE = 2 << 20
+_PRIVATE = r"(?m)^(\w+)-(\w+) rw-p \S+ 00:00 0 +(?:\[heap\])?\n(?:.*\n)*?Rss: +(\d+)"
 _libc = ctypes.CDLL(None)
 _HAS_CHILDREN_FILE = os.path.exists("/proc/thread-self/children")
 
@@ -46,6 +50,20 @@ def flush_c_streams() -> None:
     _libc.fflush(None)
 
 
+def gather_pages() -> None:
+    """Move this process's private memory into huge pages, where the kernel can (since 6.1).
+
+    Copying page tables, and freeing them again, is most of what a fork and its exit cost.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/smaps") as file:
+        for start, end, resident in re.findall(_PRIVATE, file.read()):
+            first, last = -(-int(start, 16) // _HUGE) * _HUGE, int(end, 16) // _HUGE * _HUGE
+            # A region that is mostly untouched, such as a stack, would be filled with zeros.
+            if 0 < last - first <= 2 * 1024 * int(resident):
+                for page in range(first, last, _HUGE):  # singly: a hole ends a longer request
+                    _libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(_HUGE), _MADV_COLLAPSE)
+
+
 def _status(pid: int | str) -> list[bytes]:
     """The fields of /proc/PID/stat after the command's name: state, parent and so on."""
     try:
@@ -69,6 +87,19 @@ def children(pid: int, every_thread: bool = True) -> list[int]:
             with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
                 found += map(int, file.read().split())
     return found
+
+
+def threads_named(name: str) -> list[int]:
+    found = []
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "rb", 0) as file:
+            found += [int(thread)] * (file.read(32).strip() == name.encode())
+    return found
+
+
+def signal_thread(thread: int, number: int) -> bool:
+    """Signal one thread of this process, and say whether it exists."""
+    return hasattr(_libc, "tgkill") and _libc.tgkill(os.getpid(), thread, number) == 0  # glibc 2.30
 
 
 def _descendants(spared: Collection[int]) -> list[int]:

@@ -40,7 +40,8 @@ class PytestHost(Host):
             local.shut_down()
 
     def base(self) -> tuple[Call, ...]:
-        return (*super().base(), self._mirror)
+        relaying = Call("importlib:import_module", {"name": relays.__name__})
+        return (*super().base(), self._mirror, relaying)
 
     def _is_running(self, cls: type) -> bool:
         return getattr(self.item, "cls", None) is cls

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed import rpc
 
 from rankwise._hardware import backend_for
+from rankwise._rank import gloo
 from rankwise._rank.member import Member
 
 
@@ -37,7 +38,8 @@ def hold_group(member: Member) -> None:
 
 def stop_group() -> None:
     if dist.is_initialized():
-        dist.destroy_process_group()
+        with gloo.closing_promptly():
+            dist.destroy_process_group()
 
 
 def start_rpc(member: Member) -> None:

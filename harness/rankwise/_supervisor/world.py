@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, replace
 
 from rankwise._diagnosis import judge
 from rankwise._diagnosis.verdict import ExpectedExit, Verdict
+from rankwise._events import wire
 from rankwise._events.commands import Call, Context, Run, Seat
 from rankwise._events.reports import Note, Overdue, Sighting
 from rankwise._events.wire import Record
@@ -161,6 +162,7 @@ class World:
         bound = None if "OMP_NUM_THREADS" in context.environment else threads
         seat = Seat(0, self.size, self.device, bound, folder, self.continuous, {})
         seat = replace(seat, settings=asdict(self.settings), like_torchrun=test.like_torchrun)
+        seat = replace(seat, crowded=threads < 2)
         for rank, process in enumerate(self._processes):
             process.channel.send(replace(seat, rank=rank))
 
@@ -182,7 +184,7 @@ class World:
         for process in self._processes:
             if process.context is not known:
                 known = process.context
-                command = Run(test.job, context.since(known), self.settings.seed, calls)
+                command = wire.pack(Run(test.job, context.since(known), self.settings.seed, calls))
             process.channel.send(command)
             process.context = context
 
