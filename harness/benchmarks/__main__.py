@@ -1,6 +1,7 @@
 """Time rankwise beside PyTorch's harness, and print a Markdown table."""
 
 import argparse
+import functools
 import os
 import platform
 import statistics
@@ -13,6 +14,8 @@ from . import workloads
 from .workloads import ALL_REDUCE, BASES, EMPTY, run, source
 
 Row = tuple[str, ...]
+
+_ROUNDS = 5
 
 
 def _duration(seconds: float) -> str:
@@ -34,24 +37,43 @@ def _per_test(text: str) -> float:
     return statistics.mean(list(run(text).seconds.values())[1:-1])
 
 
-def isolated() -> Iterator[Row]:
-    theirs = _per_test(source("PyTorch", ALL_REDUCE, count=5))
-    ours = _per_test(source("rankwise", ALL_REDUCE, count=102))
-    yield _versus("Isolated test, 4 ranks, one `all_reduce`", theirs, ours)
+def _in_turns(*measures: Callable[[], float]) -> list[float]:
+    """The median of each measure. They take turns, so that a busy minute slows them all."""
+    rounds = [[measure() for measure in measures] for _ in range(_ROUNDS)]
+    return [statistics.median(values) for values in zip(*rounds, strict=True)]
+
+
+def _each(*texts: str) -> list[Callable[[], float]]:
+    return [functools.partial(_per_test, text) for text in texts]
+
+
+def _floor() -> float:
     script = os.path.join(os.path.dirname(workloads.__file__), "floor.py")
-    floor = float(subprocess.check_output([sys.executable, script, "100"]))
+    return float(subprocess.check_output([sys.executable, script, "100"]))
+
+
+def _wall(text: str) -> float:
+    return run(text).wall
+
+
+def isolated() -> Iterator[Row]:
+    texts = source("PyTorch", ALL_REDUCE, count=4), source("rankwise", ALL_REDUCE, count=102)
+    theirs, ours, floor = _in_turns(*_each(*texts), _floor)
+    yield _versus("Isolated test, 4 ranks, one `all_reduce`", theirs, ours)
     yield "Its floor: bare forks, no harness", "", _duration(floor), ""
 
 
 def continuous() -> Iterator[Row]:
     for work, body in (("one `all_reduce`", ALL_REDUCE), ("empty", EMPTY)):
-        times = [_per_test(source(name, body, count=502, continuous=True)) for name in BASES]
-        yield _versus(f"Continuous test, 4 ranks, {work}", *times)
+        texts = [source(name, body, count=502, continuous=True) for name in BASES]
+        yield _versus(f"Continuous test, 4 ranks, {work}", *_in_turns(*_each(*texts)))
+    (alone,) = _in_turns(*_each(workloads.without_ranks(count=502)))
+    yield "Its floor: an empty test with no ranks", "", _duration(alone), ""
 
 
 def cold() -> Iterator[Row]:
     texts = [source(name, ALL_REDUCE, count=1) for name in BASES]
-    times = [statistics.median(run(text).wall for _ in range(3)) for text in texts]
+    times = _in_turns(*(functools.partial(_wall, text) for text in texts))
     yield _versus("`pytest` on one isolated test, start to finish", *times)
 
 
@@ -85,7 +107,7 @@ def scaling() -> Iterator[Row]:
 
 
 def corpus() -> Iterator[Row]:
-    """Half an hour, nearly all of it PyTorch's harness."""
+    """Twenty minutes or more, nearly all of it PyTorch's harness."""
     theirs, ours = run(workloads.CORPUS), run(workloads.CORPUS, ["--rankwise-adopt"])
     if theirs.outcomes != ours.outcomes:
         raise SystemExit(f"verdicts differ: {theirs.outcomes.items() ^ ours.outcomes.items()}")

@@ -68,7 +68,15 @@ def source(harness: str, body: str, *, count: int, size: int = 4, continuous: bo
         base=BASES[harness], size=size
     )
     init = "" if continuous or body == EMPTY else "\n        self.init()"
-    return text + "".join(f"\n    def test_{n:04}(self):{init}{body}" for n in range(count))
+    return text + _methods(init + body, count)
+
+
+def without_ranks(count: int) -> str:
+    return "import torch, unittest\nclass Test(unittest.TestCase):" + _methods(EMPTY, count)
+
+
+def _methods(body: str, count: int) -> str:
+    return "".join(f"\n    def test_{n:04}(self):{body}" for n in range(count))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What ranks inherit, and when they are not forked."""
 
+import os
+
 import pytest
 
 from harness.tests import driver
@@ -153,3 +155,30 @@ def test_a_hang_at_import_names_the_phase(tmp_path):
         tmp_path, driver.write(tmp_path, source), "--rankwise-startup-timeout=4"
     )
     driver.assert_verdict(run, "Test.test_it", "failed: timed out .* in phase start-up.*Thread")
+
+
+CROWDED = """
+    import os, signal
+    import numpy, pytest
+
+    INHERITED = bytearray(b"t" * (8 << 20))
+    UNTOUCHED = numpy.zeros(1 << 30, "u1")
+
+    @pytest.mark.parametrize("n", range(20))
+    @pytest.mark.ranks(2)
+    def test_it(world, n):
+        assert INHERITED.count(b"t") == len(INHERITED)
+        INHERITED[::4096] = bytes(2048)
+        threads = map(int, os.listdir("/proc/self/task"))
+        assert {os.sched_getscheduler(thread) for thread in threads} == {os.SCHED_BATCH}
+        assert signal.getsignal(signal.SIGURG) == signal.SIG_DFL
+        with open("/proc/self/statm") as file:
+            assert int(file.read().split()[1]) * 4096 < 1 << 30
+"""
+
+
+def test_tuned_ranks_stay_isolated_and_small(tmp_path):
+    one_cpu = {min(os.sched_getaffinity(0))}
+    name = driver.write(tmp_path, CROWDED)
+    run = driver.run_pytest(tmp_path, name, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))
+    assert [case.outcome for case in run.cases.values()] == ["passed"] * 20, run.output

@@ -14,6 +14,7 @@ FILES = {
     "leaks.py": [],
     "functions.py": ["--strict-markers", "-k", "test_", "-m", "ranks or not ranks"],
     "stock.py": ["--rankwise-adopt"],
+    "stock_backend.py": ["--rankwise-adopt"],
 }
 
 

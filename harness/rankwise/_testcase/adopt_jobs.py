@@ -5,6 +5,7 @@ import functools
 import multiprocessing
 import os
 import sys
+import time
 import types
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +18,7 @@ from rankwise._rank.member import Member
 from rankwise._testcase import expectations, locate
 from rankwise._testcase.adopt import MODULE
 
-# This module copies INIT_METHOD into a global as it is imported, and its setUp changes the variable
-# for each test. Setting the global in each rank saves importing the module for each test.
+# Holds TestDistBackend, the base of the suite that every backend runs.
 _DISTRIBUTED_TEST = "torch.testing._internal.distributed.distributed_test"
 
 
@@ -52,14 +52,30 @@ def _run_test(case: Any, test_name: str, parent_pipe: object) -> None:
     raise _Reported
 
 
+def _quicken(barrier: Any) -> None:
+    """Have the file barrier, which runs around every test, look every 4 ms and not every 100.
+
+    Its code, its guarantee and its timeout stay, and so does every other sleep of that module.
+    """
+    sync = barrier.sync.__func__
+    clock = types.SimpleNamespace(**vars(time) | {"sleep": lambda pause: time.sleep(pause / 25)})
+    names = sync.__globals__ | {"time": clock}
+    barrier.sync = classmethod(
+        types.FunctionType(sync.__code__, names, None, sync.__defaults__, sync.__closure__)
+    )
+
+
 def load(module: Call) -> None:
     module()
     stock = sys.modules[MODULE]
     stock.MultiProcessTestCase.join_or_run = _as_body
     stock.MultiProcessTestCase.run_test = _run_test
     stock.MultiProcContinuousTest._worker_run_main_wait = _as_body
-    if reader := getattr(sys.modules.get(_DISTRIBUTED_TEST), "__file__", None):
-        imports.readers.get("INIT_METHOD", set()).discard(reader)
+    if backend_base := sys.modules.get(_DISTRIBUTED_TEST):
+        # It copies INIT_METHOD into a global at import, and its setUp changes the variable for each
+        # test. `isolated` sets the global, which saves importing the module for each test.
+        imports.readers.get("INIT_METHOD", set()).discard(str(backend_base.__file__))
+        _quicken(backend_base.Barrier)
     multiprocessing.set_start_method("spawn", force=True)  # as PyTorch's ranks inherit it
 
 
