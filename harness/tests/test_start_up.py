@@ -182,3 +182,22 @@ def test_tuned_ranks_stay_isolated_and_small(tmp_path):
     name = driver.write(tmp_path, CROWDED)
     run = driver.run_pytest(tmp_path, name, preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))
     assert [case.outcome for case in run.cases.values()] == ["passed"] * 20, run.output
+
+
+def test_a_killed_template_fails_only_the_test_that_was_running(tmp_path):
+    source = """
+        import os, signal, subprocess, time
+        import psutil, pytest
+
+        @pytest.mark.parametrize("n", range(2))
+        @pytest.mark.ranks(2)
+        def test_it(world, n):
+            if n == 0 and world.rank == 1:
+                root = psutil.Process(os.getppid()).ppid()  # held up, it reports the death late
+                subprocess.Popen(["sh", "-c", f"sleep 1; kill -CONT {root}"])
+                os.kill(root, signal.SIGSTOP)
+                os.kill(os.getppid(), signal.SIGKILL)
+                time.sleep(60)
+    """
+    run = driver.run_pytest(tmp_path, driver.write(tmp_path, source))
+    assert [case.outcome for case in run.cases.values()] == ["failed", "passed"], run.output

@@ -100,6 +100,8 @@ class LocalLauncher:
         return same_imports(self._context, context, self._variables)
 
     def start(self, size: int, context: Context, wait: Waiter) -> list[Process]:
+        if any(p.lifeline.ended and p.lifeline.code is None for p in self._started):
+            self._drop_template()  # it took those ranks with it; news of its own end comes later
         if self._forks:
             self._ready_template(context, wait)
         for spare in [spare for spare in self._spares if spare.lifeline.poll()]:
