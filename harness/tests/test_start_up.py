@@ -201,3 +201,31 @@ def test_a_killed_template_fails_only_the_test_that_was_running(tmp_path):
     """
     run = driver.run_pytest(tmp_path, driver.write(tmp_path, source))
     assert [case.outcome for case in run.cases.values()] == ["failed", "passed"], run.output
+
+
+def test_no_body_starts_while_a_peer_is_still_in_its_rendezvous(tmp_path):
+    source = """
+        import os, time
+        import pytest, torch
+
+        def late_on_rank_1(owner, name):
+            def start(*args, real=getattr(owner, name), **options):
+                real(*args, **options)
+                if options["rank"] == 1:
+                    time.sleep(0.3)
+                    open(f"{name} done", "w").close()
+            setattr(owner, name, start)
+
+        late_on_rank_1(torch.distributed, "init_process_group")
+        late_on_rank_1(torch.distributed.rpc, "init_rpc")
+
+        @pytest.mark.ranks(3)
+        def test_group(world):
+            assert os.path.exists("init_process_group done")
+
+        @pytest.mark.ranks(3, rpc=True)
+        def test_rpc(world):
+            assert os.path.exists("init_rpc done")
+    """
+    run = driver.run_pytest(tmp_path, driver.write(tmp_path, source))
+    assert [case.outcome for case in run.cases.values()] == ["passed"] * 2, run.output

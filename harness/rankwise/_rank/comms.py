@@ -1,5 +1,10 @@
 """Brings a rank's process group and RPC up, and takes them down in a safe order."""
 
+import contextlib
+import fcntl
+import itertools
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,6 +15,8 @@ from rankwise._hardware import backend_for
 from rankwise._rank import gloo
 from rankwise._rank.member import Member
 
+_gates = itertools.count()  # a rank may reach the next before a peer has left the last
+
 
 def select_device(member: Member) -> None:
     device = member.device
@@ -17,16 +24,34 @@ def select_device(member: Member) -> None:
         torch.get_device_module(device.type).set_device(device)
 
 
+@contextlib.contextmanager
+def together(member: Member) -> Iterator[None]:
+    """Leave once no peer is inside, or a test that ends at once could break a peer's rendezvous.
+
+    A lock rather than a barrier: it takes no sequence number, and a death releases it.
+    """
+    lock = os.open(f"{member.seat.folder}/gate{next(_gates)}", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        yield
+        fcntl.flock(lock, fcntl.LOCK_UN)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    finally:
+        fcntl.flock(lock, fcntl.LOCK_UN)  # a close would leave it to any fork
+        os.close(lock)
+
+
 def start_group(member: Member, backend: str | None = None, **options: Any) -> None:
     seat = member.seat
     select_device(member)
-    dist.init_process_group(
-        backend or backend_for(seat.device),
-        store=dist.FileStore(f"{seat.folder}/group", seat.size),
-        rank=seat.rank,
-        world_size=seat.size,
-        **options,
-    )
+    with together(member):
+        dist.init_process_group(
+            backend or backend_for(seat.device),
+            store=dist.FileStore(f"{seat.folder}/group", seat.size),
+            rank=seat.rank,
+            world_size=seat.size,
+            **options,
+        )
     hold_group(member)
 
 
@@ -53,9 +78,10 @@ def start_rpc(member: Member) -> None:
     if seat.device == "cuda":  # the only accelerator whose tensors TensorPipe carries
         for peer in range(seat.size):
             options.set_device_map(f"worker{peer}", {seat.rank: peer, peer: seat.rank})
-    rpc.init_rpc(
-        f"worker{seat.rank}", rank=seat.rank, world_size=seat.size, rpc_backend_options=options
-    )
+    with together(member):
+        rpc.init_rpc(
+            f"worker{seat.rank}", rank=seat.rank, world_size=seat.size, rpc_backend_options=options
+        )
     member.holds = True
     member.at_quit(_stop_rpc)
 

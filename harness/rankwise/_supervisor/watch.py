@@ -97,6 +97,9 @@ class Watch:
         self._starting = set(self._alive) if starting else set()
         self._may_release = not continuous
         self._follow(lambda: self._alive <= self.finished.keys())
+        if self._failed_at is not None and not (self._explained or self._over):
+            # A dying rank's peers see it go before we do. Its death must not pass for our doing.
+            self._call_roll(_GRACE)
 
     def follow_exit(self, orderly: bool) -> None:
         self._release(self._alive, orderly)
@@ -296,10 +299,15 @@ class Watch:
             f"waiting for {words.ranks(running)} in phase {phase}"
         )
 
-    def _time_out(self, now: float) -> None:
+    def _call_roll(self, patience: float) -> None:
+        """Until every rank has answered a probe, or has died."""
+        now = time.monotonic()
         self._probe(now)
-        while self._unanswered and time.monotonic() < now + _PROBE_EVERY:
-            self._listen(now + _PROBE_EVERY)
+        while self._unanswered and time.monotonic() < now + patience:
+            self._listen(now + patience)
+
+    def _time_out(self, now: float) -> None:
+        self._call_roll(_PROBE_EVERY)
         ranks = sorted(self._alive)
         processes = [self._processes[rank] for rank in ranks]
         posts = [board.read(f"{process.stem}.board") for process in processes]

@@ -98,7 +98,8 @@ def continuous(member: Member, names: list[str], method: str) -> None:
     if cls not in member.kept:
         expectations.propose_from(member)
         cls.rank, cls.world_size = seat.rank, seat.size
-        cls._init_pg(seat.rank, seat.size, f"{seat.folder}/group")
+        with comms.together(member):
+            cls._init_pg(seat.rank, seat.size, f"{seat.folder}/group")
         comms.hold_group(member)
         member.kept[cls] = True
     member.begin_test()

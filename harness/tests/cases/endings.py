@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -29,6 +30,13 @@ class Unprintable(Exception):
 
     def __str__(self):
         raise ValueError
+
+
+def die_unseen():
+    """Hold up the process that reports deaths, as a busy machine does."""
+    subprocess.Popen(["sh", "-c", f"sleep 0.5; kill -CONT {os.getppid()}"])
+    os.kill(os.getppid(), signal.SIGSTOP)
+    os._exit(3)
 
 
 def die():
@@ -172,6 +180,13 @@ class Endings:
         """failed: ^rank 1 was killed by SIGKILL.*Fallout:.*rank 0 failed: RuntimeError"""
         if self.rank == 0:
             rpc.rpc_sync("worker1", die)
+
+    @with_comms(rpc=True)
+    def test_rpc_eof_before_the_news_of_its_cause(self):
+        """failed: ^rank 1 exited with code 3.*Fallout:.*rank 0 failed: RuntimeError"""
+        if self.rank == 0:
+            time.sleep(0.2)  # until the others have finished
+            rpc.rpc_sync("worker1", die_unseen)
 
     @with_comms(rpc=True)
     def test_finished_rank_still_serves_rpc(self):
