@@ -169,8 +169,9 @@ CROWDED = """
     def test_it(world, n):
         assert INHERITED.count(b"t") == len(INHERITED)
         INHERITED[::4096] = bytes(2048)
-        threads = map(int, os.listdir("/proc/self/task"))
-        assert {os.sched_getscheduler(thread) for thread in threads} == {os.SCHED_BATCH}
+        tasks = os.listdir("/proc/self/task")
+        demoted = [task for task in tasks if os.sched_getscheduler(int(task)) == os.SCHED_BATCH]
+        assert [open(f"/proc/{task}/comm").read() for task in demoted] == ["gloo_tcp_loop\\n"]
         assert signal.getsignal(signal.SIGURG) == signal.SIG_DFL
         with open("/proc/self/statm") as file:
             assert int(file.read().split()[1]) * 4096 < 1 << 30

@@ -59,6 +59,8 @@ def hold_group(member: Member) -> None:
     """Keep this rank, and its group, until every peer has finished the test."""
     member.holds = True
     member.at_quit(stop_group)
+    if member.seat.crowded:
+        gloo.take_turns()
 
 
 def stop_group() -> None:

@@ -9,19 +9,23 @@ from collections.abc import Iterator
 
 from rankwise._launch import tree
 
+_IO_THREAD = "gloo_tcp_loop"
 _NUDGE = signal.SIGURG  # harmless even if its handler is taken away
 _NUDGE_EVERY, _MOST_NUDGES = 0.001, 100
 
 
 def take_turns() -> None:
-    """Keep a thread that wakes from displacing the one that woke it; later threads inherit this.
+    """Keep the I/O threads that exist now from displacing another thread as they wake.
 
-    The I/O thread spins while another thread holds a connection's lock. If it has displaced that
-    very thread, it spins for a whole time slice: milliseconds, in many a collective.
+    They spin while another thread holds a connection's lock. One that has displaced that very
+    thread spins for a whole time slice: milliseconds, in many a collective. Later groups must not
+    inherit the policy, which makes gloo's race between one rank's connecting and another's closing
+    several times likelier.
     """
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    for thread in tree.threads_named(_IO_THREAD):
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(thread) == os.SCHED_OTHER:
+                os.sched_setscheduler(thread, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextlib.contextmanager
@@ -30,7 +34,7 @@ def closing_promptly() -> Iterator[None]:
 
     A handled signal wakes it sooner.
     """
-    threads = tree.threads_named("gloo_tcp_loop")
+    threads = tree.threads_named(_IO_THREAD)
 
     def nudge() -> None:
         for _ in range(_MOST_NUDGES):

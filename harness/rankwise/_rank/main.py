@@ -23,7 +23,7 @@ from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Channel
 from rankwise._launch import imports, tree
 from rankwise._launch.process import STACK_SIGNAL
-from rankwise._rank import gloo, snapshot, tracing
+from rankwise._rank import snapshot, tracing
 from rankwise._rank import member as members
 from rankwise._rank.member import Member
 
@@ -47,8 +47,6 @@ def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bo
     seat = channel.receive()
     if not isinstance(seat, Seat):
         os._exit(0)
-    if seat.crowded:
-        gloo.take_turns()
     member = members.current = Member(seat, channel, board)
     commands: queue.SimpleQueue[Run | Quit] = queue.SimpleQueue()
     # Not a threading.Thread, so that a test which counts its threads does not see it.
