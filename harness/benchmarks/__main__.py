@@ -97,7 +97,7 @@ def memory() -> Iterator[Row]:
 
 def scaling() -> Iterator[Row]:
     for size in (4, 16, 64):
-        each = _per_test(source("rankwise", EMPTY, count=12, size=size))
+        each = _per_test(source("rankwise", EMPTY, count=52, size=size))
         work = f"Empty isolated test, {size} ranks"
         yield work, "", _duration(each), f"{_duration(each / size)} a rank"
     for count in (100, 1000):
