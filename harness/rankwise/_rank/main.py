@@ -23,8 +23,8 @@ from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Channel
 from rankwise._launch import imports, tree
 from rankwise._launch.process import STACK_SIGNAL
-from rankwise._rank import snapshot, tracing
 from rankwise._rank import member as members
+from rankwise._rank import snapshot, tracing
 from rankwise._rank.member import Member
 
 _THREAD_PATIENCE = 2.0  # seconds that a leaked thread gets to finish, or to fail
