@@ -29,7 +29,7 @@ _STEPS: dict[str, Callable[[], list[list[str]]]] = {
     "mypy": lambda: [["mypy"], ["mypy", "tools/provision"]],
     "imports": _imports,
     "buildifier": _starlark,
-    "pytest": lambda: [["python", "-m", "pytest", "harness/tests"]],
+    "pytest": lambda: [["python", "-m", "pytest", "-n2", "--dist=loadgroup", "harness/tests"]],
     "bazel": lambda: [["./bazelw", "test", "//..."]],
 }
 
