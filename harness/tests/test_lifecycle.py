@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -67,10 +68,10 @@ def wait_for(condition, seconds=240):
 class Traces:
     """Finds what a run leaves: processes by a mark in their environment, files by their place."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, scratch):
         self.folder = folder
-        (folder / "tmp").mkdir()
-        self.variables = {"TRACED_RUN": uuid.uuid4().hex, "TMPDIR": str(folder / "tmp")}
+        self.scratch = Path(scratch)
+        self.variables = {"TRACED_RUN": uuid.uuid4().hex, "TMPDIR": scratch}
 
     def processes(self):
         found = []
@@ -86,16 +87,18 @@ class Traces:
 
     def assert_none(self):
         wait_for(lambda: not self.processes(), 30)
-        assert not list(self.folder.glob("tmp/rankwise*"))
+        assert not list(self.scratch.glob("rankwise*"))
         assert not self.shared_memory()
 
 
 @pytest.fixture
 def traces(tmp_path):
-    found = Traces(tmp_path)
-    yield found
-    for process in found.processes():
-        process.kill()
+    # Not under tmp_path: torch_shm_manager puts a socket in TMPDIR, and its path must be short.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        found = Traces(tmp_path, scratch)
+        yield found
+        for process in found.processes():
+            process.kill()
 
 
 def test_nothing_outlives_a_pass_a_failure_or_a_timeout(tmp_path, traces):
@@ -112,7 +115,12 @@ def test_nothing_outlives_a_signalled_runner(tmp_path, traces, number):
     command = driver.pytest_command(driver.write(tmp_path, MESSY), "-k", "hangs or later")
     environment = driver.environment(tmp_path, **traces.variables)
     with subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True) as runner:
-        wait_for(lambda: len([p for p in tmp_path.glob("ready*") if p.read_text()]) == 2)
+
+        def ready():
+            assert runner.poll() is None, "the runner ended before it was signalled"
+            return len([p for p in tmp_path.glob("ready*") if p.read_text()]) == 2
+
+        wait_for(ready)
         assert traces.shared_memory()
         assert len(traces.processes()) > 8
         os.killpg(runner.pid, number)

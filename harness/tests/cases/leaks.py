@@ -104,7 +104,9 @@ class TestLeaks(MultiProcContinuousTest):
         """passed"""
         with torch.no_grad(), torch.autocast("cpu"), torch.device("meta"):
             pass
-        dist.destroy_process_group(dist.new_group([0, 1]))
+        group = dist.new_group([0, 1])
+        dist.barrier(group)  # the peer may still be connecting
+        dist.destroy_process_group(group)
         dist.send(torch.ones(1), 1) if self.rank == 0 else dist.recv(torch.ones(1))
         subprocess.run(["true"], check=True)
 
