@@ -159,7 +159,7 @@ def test_eight_runs_at_once(tmp_path):
     assert [run.wait(400) for run in runs] == [0] * 8
 
 
-def test_the_supervisor_does_not_grow(tmp_path):
+def test_the_supervisor_does_not_grow(tmp_path, traces):
     source = """
         import gc, os, unittest
         import psutil
@@ -211,7 +211,7 @@ def test_the_supervisor_does_not_grow(tmp_path):
     done = subprocess.run(
         [sys.executable, driver.write(tmp_path, source)],
         cwd=tmp_path,
-        env=driver.environment(tmp_path, **Traces(tmp_path).variables),
+        env=driver.environment(tmp_path, **traces.variables),
         capture_output=True,
         text=True,
     )
