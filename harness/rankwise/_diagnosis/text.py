@@ -5,9 +5,12 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from rankwise._diagnosis import blame, words
+from rankwise._diagnosis.faults import only
 from rankwise._diagnosis.verdict import Cause, Verdict
-from rankwise._events.findings import CURES, CheckFinding
+from rankwise._events.findings import CURES, Checked, CheckFinding
 from rankwise._events.layout import NodeLayout, host_name
+from rankwise._events.operation_log import UNCHECKED
+from rankwise._events.wire import Record
 
 _MOST_CAUSES = 12
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
@@ -62,6 +65,12 @@ def hazard(found: CheckFinding) -> str:
     """One line. What is before its first ": " says which hazard it is, and where."""
     what = f"{found.name} at {found.where}" if found.where else found.name
     return printable(f"{what}: {blame.sentence(found)}. {CURES[found.name]}".rstrip())
+
+
+def unchecked(events: Sequence[Record]) -> list[str]:
+    """A line for each thing that the checks could not see."""
+    found = (f for each in only(Checked, events) for f in each.findings if f.name == UNCHECKED)
+    return [printable(blame.sentence(f) + (f" ({f.where})" if f.where else "")) for f in found]
 
 
 def leak(verdict: Verdict) -> str:

@@ -11,6 +11,7 @@ from rankwise._diagnosis import comparison, leftovers
 from rankwise._diagnosis.group_order import GroupOrder
 from rankwise._diagnosis.matching import MESSAGES, LoggedCall, Match, Matcher, channel
 from rankwise._events.findings import CURES, Checked, CheckFinding
+from rankwise._events.operation_log import UNCHECKED
 from rankwise._events.ring import Entry, Moment
 from rankwise._events.waits import Operation, Snapshot
 
@@ -199,11 +200,13 @@ class WorldLog:
     def _add(self, hazards: dict[tuple[str, str], CheckFinding], found: CheckFinding) -> None:
         if found.name in self._allowed or len(hazards) >= _MOST_KEPT:
             return
-        known = hazards.setdefault((found.name, found.where), found)
+        # One line of the test may escape the checks for several reasons.
+        key = found.text if found.name == UNCHECKED else found.name, found.where
+        known = hazards.setdefault(key, found)
         ranks = tuple(sorted({*known.ranks, *found.ranks}))
         if ranks != known.ranks:  # the lowest rank speaks, whichever came first
             first = min(known, found, key=lambda each: each.ranks[0])
-            hazards[found.name, found.where] = replace(first, ranks=ranks)
+            hazards[key] = replace(first, ranks=ranks)
 
     def explain(self, snapshot: Snapshot) -> Snapshot:
         """Add what each wait lacks. The logs must have been read since the snapshot was taken."""

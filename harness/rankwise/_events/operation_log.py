@@ -17,6 +17,8 @@ from rankwise._events.signatures import Signature, Site
 from rankwise._events.status_page import StatusPage
 from rankwise._events.waits import Group, Kind, Operation
 
+UNCHECKED = "unchecked"  # the name of a finding that accuses nobody, and says what went unseen
+
 status: StatusPage | None = None
 ring: RingWriter | None = None
 locate: Callable[[], Site] = Site  # says where the current thread is, once tracing is installed
@@ -182,6 +184,15 @@ def tell(moment: Moment, data: Any) -> None:
 def hazard(name: str, text: str, where: str) -> None:
     """Report what only this rank can see. `text` completes a sentence that starts with the rank."""
     tell(Moment.HAZARD, (name, text, where))
+
+
+def unchecked(what: str, where: str = "") -> None:
+    """Say that something escapes the checks, so that the test does not count as a plain pass.
+
+    `what` completes a sentence that starts with the rank. `where` is the user's line, by default
+    the one that this thread has come from. Saying the same again in one test adds nothing.
+    """
+    hazard(UNCHECKED, what, where or locate().line)
 
 
 class waiting:

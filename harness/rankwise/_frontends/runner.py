@@ -109,6 +109,9 @@ class Runner(Observer):
             self._hazards.add(key)
             self.notify(f"HAZARD {what} ({name})")
 
+    def unchecked(self, name: str, what: str) -> None:
+        self.notify(f"NOT CHECKED {name}: {what}")
+
     def label(self, key: str, value: str) -> None:
         """A fact about the running test, for its report."""
 
@@ -138,6 +141,8 @@ class Runner(Observer):
             self.label(key, value)
         for found in verdict.hazards:
             self.hazard(name, text.hazard(found))
+        for what in text.unchecked(outcome.events):
+            self.unchecked(name, what)
         if verdict.leaks:
             self.leaked(name, text.leak(verdict))
         if verdict.outcome not in ("failed", "xfailed"):

@@ -1,4 +1,4 @@
-"""What the terminal says at the end: what was adopted or on nodes, the hazards, and the leaks."""
+"""What the terminal says at the end: adoption, nodes, hazards, what was not checked, and leaks."""
 
 import collections
 from typing import Any
@@ -7,7 +7,7 @@ import pytest
 
 from rankwise import _settings
 from rankwise._events.layout import NODES
-from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED
+from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, UNCHECKED
 
 
 def _property(report: object, name: str) -> str | None:
@@ -26,6 +26,8 @@ def _is_bare(label: str) -> bool:
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, Any] | None:
     if report.passed and _leak(report):
         return "passed", "L", ("PASSED (LEAK)", {"yellow": True})
+    if report.passed and report.when == "call" and _property(report, UNCHECKED):
+        return "passed", "u", ("PASSED (NOT CHECKED)", {"yellow": True})
     if report.passed and report.when == "call" and _is_bare(_property(report, NODES) or ""):
         return "passed", "n", ("PASSED (NO NAMESPACES)", {"yellow": True})
     return None
@@ -82,5 +84,11 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
             hazards.setdefault(what.partition(": ")[0], f"HAZARD {what} ({test})")
     title = "hazards, which --rankwise-checks=strict fails"
     _section(terminalreporter, title, list(hazards.values()))
+    unchecked = dict.fromkeys(
+        f"NOT CHECKED {test}: {what}"
+        for test, lines in _labelled(reports, UNCHECKED)
+        for what in lines.splitlines()
+    )
+    _section(terminalreporter, "what rankwise could not check", list(unchecked))
     leaks = [f"LEAK {report.nodeid}: {left}" for report in reports if (left := _leak(report))]
     _section(terminalreporter, "state left behind", leaks)

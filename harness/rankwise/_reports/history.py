@@ -16,7 +16,7 @@ NEW, KNOWN, FLAKY, FIXED = "new", "known", "flaky", "fixed"
 TITLES = {NEW: "New failures", KNOWN: "Known failures", FLAKY: "Flaky", FIXED: "Fixed"}
 
 _BAD = (results.FAILED, results.FLAKY)
-_RAN = {*_BAD, results.PASSED, results.LEAK, results.XFAILED}
+_RAN = {*_BAD, results.PASSED, results.LEAK, results.UNCHECKED, results.XFAILED}
 # Chances below which luck is not taken to explain where the failures were, or a long streak.
 _UNLIKELY, _TOO_UNLIKELY = 0.05, 0.01
 _BRIEF = 2  # failures in a row that may be luck rather than a breakage

@@ -76,7 +76,7 @@ class Cell:
 
     @property
     def status(self) -> str:
-        for status in (results.FAILED, results.NOT_RUN, results.FLAKY, results.LEAK):
+        for status in (results.FAILED, results.NOT_RUN, *results.MARKS):
             if status in self.counts:
                 return status
         if not self.counts.keys() & {results.PASSED, results.XFAILED}:

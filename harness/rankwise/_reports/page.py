@@ -45,7 +45,9 @@ def render(found: ResultMatrix, proposals: str = "") -> str:
             style=Path(__file__).with_name("page.css").read_text(),
             results=found,
             failures=failures,
-            attention=found.having(results.NOT_RUN, results.LEAK, results.QUARANTINED),
+            attention=found.having(
+                results.NOT_RUN, results.LEAK, results.UNCHECKED, results.QUARANTINED
+            ),
             cell_ids={(cell.suite, cell.hardware): n for n, cell in enumerate(found.cells)},
             failure_id_of=lambda entry: failure_ids.get(id(entry)),
             most_in_full=_MOST_IN_FULL,

@@ -20,7 +20,6 @@ _OUTCOMES = {
     results.QUARANTINED: "skipped",
     results.XFAILED: "xfailed",
 }
-_MARKS = {results.FLAKY: "rankwise_flaky", results.LEAK: "rankwise_leak"}
 
 
 def runs_of(record: runlog.RunRecord, path: Path) -> list[SuiteRun]:
@@ -115,7 +114,7 @@ def _write(run: SuiteRun, path: Path) -> None:
 
 
 def _result(entry: Entry, run: SuiteRun, folder: Path) -> Result:
-    said = {_MARKS[entry.status]: entry.note} if entry.status in _MARKS else {}
+    said = {results.MARKS[entry.status]: entry.note} if entry.status in results.MARKS else {}
     if entry.bundle:  # Bazel's next run would remove it
         bundle = archive.read(Path(entry.bundle))
         manifest = replace(bundle.manifest, commit=bundle.manifest.commit or entry.origin.commit)

@@ -10,9 +10,11 @@ from pathlib import Path
 from rankwise._formats.schema import Failure, Origin, StoredCause, hardware_name
 
 # From the worst to the best. These are also the words that a report shows.
-FAILED, NOT_RUN, FLAKY, LEAK = "failed", "not run", "FLAKY", "LEAK"
+FAILED, NOT_RUN, FLAKY, LEAK, UNCHECKED = "failed", "not run", "FLAKY", "LEAK", "not checked"
 QUARANTINED, SKIPPED, XFAILED, PASSED = "quarantined", "skipped", "expected failure", "passed"
-STATUSES = (FAILED, NOT_RUN, FLAKY, LEAK, QUARANTINED, SKIPPED, XFAILED, PASSED)
+STATUSES = (FAILED, NOT_RUN, FLAKY, LEAK, UNCHECKED, QUARANTINED, SKIPPED, XFAILED, PASSED)
+# The passes that are not plain ones, and the property that marks each.
+MARKS = {FLAKY: "rankwise_flaky", LEAK: "rankwise_leak", UNCHECKED: "rankwise_unchecked"}
 DESELECTED, PARTIAL = "deselected", "partial"  # of the tests that a filter left out; of their suite
 THE_RUN = "(the run)"  # stands for a test's name where no test is to blame
 
@@ -85,10 +87,8 @@ def classify(outcome: str, reason: str, properties: Mapping[str, str]) -> tuple[
         return XFAILED, reason
     if outcome != "passed":
         return FAILED, reason
-    for status, name in ((FLAKY, "rankwise_flaky"), (LEAK, "rankwise_leak")):
-        if name in properties:
-            return status, properties[name]
-    return PASSED, ""
+    notes = {status: properties[name] for status, name in MARKS.items() if name in properties}
+    return next(iter(notes), PASSED), "\n".join(notes.values())
 
 
 def count(entries: Iterable[Entry]) -> dict[str, int]:

@@ -12,6 +12,7 @@ _SECTIONS = {
     "Failed": results.FAILED,
     "Passed only on a retry": results.FLAKY,
     "Left state behind": results.LEAK,
+    "Not checked in full": results.UNCHECKED,
     "Quarantined": results.QUARANTINED,
     "Not run": results.NOT_RUN,
 }
