@@ -131,11 +131,12 @@ class Settings:
     restarts: int = _setting(
         0, _whole(0), "how often to restart the ranks after a planned fault", metavar="N"
     )
-    seed: int = _setting(1234, _whole(0), "seed of every rank's random generators")
-    seeds: str = _setting(
-        "same",
+    seed: int = _setting(1234, _whole(0), "the seed from which every rank's generators follow")
+    seeds: str | None = _setting(
+        None,
         _choice("same", "distinct"),
-        "give the ranks the `same` seed, or `distinct` ones, which show a missing broadcast",
+        "give the ranks the `same` seed, or `distinct` ones, which show a missing broadcast "
+        "(default: `same` in classes like PyTorch's, and otherwise `distinct`)",
     )
     checks: str = _setting(
         "default",

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.distributed.elastic.multiprocessing import Std
@@ -22,6 +23,7 @@ from rankwise._frontends import adopt_spawn, elastic, running
 from rankwise._frontends.launches import current_runner
 from rankwise._frontends.runner import as_torchs
 from rankwise._launch.client import python
+from rankwise._supervisor.plan import seed_of
 
 __tracebackhide__ = True
 # At the start of a shell's command, after any assignments.
@@ -93,7 +95,9 @@ def _child_failed(target: str, end: Problem | Exited, file: str, report: str) ->
 
 
 def _in_place_of_torchrun() -> list[str]:
-    settings = _settings.for_bundle(_settings.current())
+    chosen, ours = current_runner(), _settings.current()
+    seed = seed_of(ours, chosen.next_launch(chosen.caller(None)[2]))
+    settings = _settings.for_bundle(replace(ours, seed=seed))
     return python("rankwise._cli.run", f"as_torchrun({settings!r})")
 
 

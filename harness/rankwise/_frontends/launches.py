@@ -125,6 +125,7 @@ class Launch:
         self.plan = replace(
             plan,
             devices=1,  # the function chooses its own
+            launch=chosen.next_launch(owner),
             before_restart=write_calls,
             expectation=replace(plan.expectation, parent_judges=passthrough is None),
         )

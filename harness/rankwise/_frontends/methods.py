@@ -171,7 +171,7 @@ def plan(
         parent_attributes=collections.ChainMap[str, Any](*map(vars, (case, *cls.__mro__))),  # type: ignore[arg-type]
     )
     forget = functools.partial(_empty, job.arguments.get("file_name"))
-    return replace(planned, expectation=expectation, before_restart=forget)
+    return replace(planned, expectation=expectation, before_restart=forget, usual_seeds="same")
 
 
 def _empty(store: str | None) -> None:

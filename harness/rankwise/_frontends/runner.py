@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 import unittest
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -46,6 +47,7 @@ class Runner(Observer):
         self.session = Session(self, (Call("rankwise._frontends.jobs:prepare"), *base))
         self._sharing: set[object] = set()
         self._hazards: set[str] = set()  # those that have been listed
+        self._launches: Counter[str] = Counter()
 
     def address(self, cls: type) -> tuple[Call, list[str]]:
         return locate.address(cls)
@@ -70,6 +72,17 @@ class Runner(Observer):
 
     def not_adopted(self, what: str) -> None:
         """The running test uses `what`, which is left to PyTorch."""
+
+    def next_launch(self, owner: object) -> str:
+        """A name for the launch that the test of `owner` makes now, whatever tests ran before it.
+
+        The name is empty for the test's first ranks.
+        """
+        test = owner.id() if isinstance(owner, unittest.TestCase) else ""
+        # In a class like PyTorch's, the first ranks are those of the method itself.
+        number = self._launches[test] + hasattr(owner, "MAIN_PROCESS_RANK")
+        self._launches[test] += 1
+        return str(number or "")
 
     def complete_launch(self, plan: Plan) -> Plan:
         """The test may launch several times, and what it has planned is for the first."""
@@ -141,7 +154,7 @@ class Runner(Observer):
             self.label(key, value)
         for found in verdict.hazards:
             self.hazard(name, text.hazard(found))
-        for what in text.unchecked(outcome.events):
+        for what in text.unchecked(outcome.events) if verdict.outcome != "skipped" else ():
             self.unchecked(name, what)
         if verdict.leaks:
             self.leaked(name, text.leak(verdict))

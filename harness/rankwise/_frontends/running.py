@@ -7,3 +7,4 @@ if TYPE_CHECKING:
     from rankwise._frontends.runner import Runner
 
 runner: Callable[[], "Runner"] | None = None  # set by the plugin around each test
+fixture = ""  # the name of the fixture that pytest is setting up, if it is

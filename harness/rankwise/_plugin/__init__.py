@@ -66,6 +66,16 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
         running.runner = outer
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object]) -> Generator[None, object, object]:
+    """A fixture's launches are its own, as they must not depend on which test needs it first."""
+    outer, running.fixture = running.fixture, fixturedef.argname
+    try:
+        return (yield)
+    finally:
+        running.fixture = outer
+
+
 def _for_launch(item: pytest.Item) -> Any:
     runner = item.config.stash.get(RUNNER, None)
     return runner if runner and runner.item is item else _begin(item, on_ranks=False)
@@ -75,6 +85,8 @@ def _for_launch(item: pytest.Item) -> Any:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if IN_TEMPLATE in item.config.stash:
         return
+    if (runner := item.config.stash.get(RUNNER, None)) and runner.item is item:
+        runner.begin(item, on_ranks=False)  # a repeat counts its launches from the start
     if isinstance(item, pytest.Function) and _takes_own_ranks(item):
         return
     if suite := item.config.pluginmanager.get_plugin(TORCHRUN):

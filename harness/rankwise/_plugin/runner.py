@@ -20,7 +20,7 @@ from _pytest._code.code import (
 
 from rankwise import _settings
 from rankwise._events.commands import Call
-from rankwise._frontends import inline, planning, rerun
+from rankwise._frontends import inline, planning, rerun, running
 from rankwise._frontends.runner import AtEnd, RankFailure, Runner
 from rankwise._plugin import marks, mirror, relays, time_limits, tracebacks, xfail
 from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER
@@ -57,6 +57,7 @@ class PytestRunner(Runner):
         """A test that is not itself `on_ranks` only launches some."""
         self.item, self._on_ranks, self._tried = item, on_ranks, False
         self.starts = 0
+        self._launches.clear()
         if not on_ranks and hasattr(item, "addExpectedFailure"):
             _excuse_by_rule(item)
 
@@ -92,6 +93,12 @@ class PytestRunner(Runner):
     def marked_size(self, case: unittest.TestCase) -> int | None:
         return marks.size_of_method(self.item)
 
+    def next_launch(self, owner: object) -> str:
+        if not running.fixture:
+            return super().next_launch(owner)
+        self._launches[running.fixture] += 1
+        return f"{running.fixture} {self._launches[running.fixture]}"
+
     def complete_launch(self, plan: Plan) -> Plan:
         in_fixture = _in_fixture()
         plan = plan if in_fixture else self.as_marked(plan)
@@ -115,12 +122,13 @@ class PytestRunner(Runner):
 
     def complete(self, plan: Plan, case: unittest.TestCase | None) -> Plan:
         if case is not None:
-            plan = self.as_marked(plan)
-        elif plan.expectation.parent_judges:  # `spawn`, whose ranks may import no test file
+            plan = replace(self.as_marked(plan), job=Call(f"{_METHODS}:run", {"job": plan.job}))
+        elif plan.launch is not None and not plan.forks_runner:  # they may import no test file
             given = {"path": str(self.item.path), "module": plan.module}
-            plan = replace(plan, module=Call(f"{_METHODS}:load_beside", given))
-        if case is not None or plan.expectation.parent_judges:
-            plan = replace(plan, job=Call(f"{_METHODS}:run", {"job": plan.job}))
+            # To another launcher, a soft assertion is no exception of the rank's.
+            within = "" if plan.expectation.parent_judges else "a soft assertion"
+            job = Call(f"{_METHODS}:run", {"job": plan.job, "within": within})
+            plan = replace(plan, module=Call(f"{_METHODS}:load_beside", given), job=job)
         checks, seeds = (marks.setting(self.item, name) for name in ("checks", "seeds"))
         plan = replace(plan, checks=checks or plan.checks, seeds=seeds or plan.seeds)
         plan = replace(plan, needs_paths=self._paths() if plan.nodes > 1 else ())

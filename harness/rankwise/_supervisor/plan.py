@@ -1,5 +1,6 @@
 """What a front end gives the session, and what it gets back."""
 
+import zlib
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,17 @@ from rankwise._events.layout import NodeLayout
 from rankwise._events.reports import Exited, Note, Problem
 from rankwise._events.wire import Record
 from rankwise._settings import Settings
+
+
+def seed_of(settings: Settings, launch: str, attempt: int = 0) -> int:
+    """The run's own seed for a test's first ranks, and one that follows from it for later ranks.
+
+    If later ranks drew the same numbers, their new model would equal the one that the first ranks
+    saved, and a load that loads nothing would pass.
+    """
+    if not (launch or attempt):
+        return settings.seed
+    return zlib.crc32(f"{settings.seed} {launch} {attempt}".encode())
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,8 @@ class Plan:
     # What the test itself asks for, in place of the settings of these names.
     checks: str | None = None
     seeds: str | None = None  # or "separate" (distinct, once, unless imports seeded) or "inherited"
+    usual_seeds: str = "distinct"  # if neither the test nor the settings choose
+    launch: str | None = None  # if the test launches these ranks itself: which of its launches
     allowed: frozenset[str] = frozenset()  # the names of findings that it means to have
     nodes: int = 1
     needs_paths: tuple[str, ...] = ()  # that every node must see, though they are in /tmp
@@ -50,6 +64,10 @@ class Plan:
     @property
     def layout(self) -> NodeLayout:
         return NodeLayout(self.size, self.nodes)
+
+    @property
+    def seed(self) -> int:
+        return seed_of(self.settings, self.launch or "", self.expectation.attempt)
 
     def raising_crashes(self) -> "Plan":
         """For a launcher that raises when a planned fault ends a rank: the test goes on from it."""

@@ -178,8 +178,8 @@ class RankSet:
             variables.pop(name, None)
         context = replace(test.context, environment=variables)
         skips = bool(test.expectation.skip_codes)
-        job = RunJob(test.job, context, self.settings.seed, calls, skips, test.sends_exceptions)
-        seeds, faults = test.seeds or self.settings.seeds, test.expectation.due
+        job = RunJob(test.job, context, test.seed, calls, skips, test.sends_exceptions)
+        seeds, faults = test.seeds or self.settings.seeds or test.usual_seeds, test.expectation.due
         job = replace(job, checks=self._checks, seeds=seeds, faults=faults, outsiders=outsiders)
         if self._sent is not None:
             news = context.since(self._sent)
