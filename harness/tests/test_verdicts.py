@@ -15,6 +15,9 @@ FILES = {
     "leaks.py": [],
     "launches.py": ["--rankwise-adopt", "--rankwise-timeout=60"],
     "excuses.py": ["--rankwise-adopt"],
+    "unheeded.py": ["--rankwise-adopt"],
+    "seeds.py": ["--rankwise-adopt"],
+    "gaps.py": ["--rankwise-device=cuda", "--rankwise-simulate"],
     "like_pytest.py": ["--showlocals"],
     "asked_for.py": ["--rankwise-adopt"],
     "functions.py": ["--strict-markers", "-k", "test_", "-m", "ranks or not ranks"],
@@ -51,6 +54,21 @@ def test_every_case_states_its_verdict(runs, name):
     run = runs(name)
     stated = {n for test in driver.stated_verdicts(name) for n in driver.instances(run, test)}
     assert stated == run.cases.keys()
+
+
+def test_a_gap_that_was_caught_is_listed_with_its_line(runs):
+    run, gap = runs("gaps.py"), r"asked for what is not simulated: custom kernels \(gaps.py:\d+\)"
+    for test in ("test_right_fallback[ranks2]", "test_wrong_fallback[ranks2]"):
+        assert re.search(gap, run.cases[test].properties["rankwise_unchecked"])
+        assert re.search(f"NOT CHECKED .*{re.escape(test)}: .*{gap}", run.output)
+    assert "rankwise_unchecked" not in run.cases["test_no_gap[ranks2]"].properties
+
+
+def test_launches_draw_the_same_numbers_alone_and_in_each_repeat(runs, tmp_path):
+    options = "-k", "test_drawn", "--rankwise-repeat=2"
+    again = driver.run_cases(tmp_path, "seeds.py", *options, "-s").output
+    drawn = re.findall(r"drawn .*\]", runs("seeds.py").cases["test_drawn"].output)
+    assert len(drawn) == 1 and re.findall(r"drawn .*\]", again) == drawn * 2
 
 
 def test_each_world_size_has_its_own_id(runs):

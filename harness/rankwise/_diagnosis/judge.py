@@ -13,7 +13,16 @@ from rankwise._diagnosis.faults import only
 from rankwise._diagnosis.verdict import Cause, Fault, Verdict
 from rankwise._events.findings import Checked
 from rankwise._events.injection import Injected
-from rankwise._events.reports import Exited, Finished, Problem, Skipped, Stalled, TimedOut
+from rankwise._events.reports import (
+    Exited,
+    Finished,
+    Heeded,
+    Problem,
+    Skipped,
+    Stalled,
+    TimedOut,
+    Unheeded,
+)
 from rankwise._events.wire import Record
 
 _TO_PASS = Expectation()
@@ -33,6 +42,14 @@ def trouble(events: Sequence[Record], expectation: Expectation) -> tuple[bool, b
     """Whether the test has already failed, and whether a cause of that is known."""
     found = faults.find(events, expectation)
     return bool(found), bool(faults.split(found)[0] or (found and only(Injected, events)))
+
+
+def _never_heeded(events: Sequence[Record], expectation: Expectation) -> list[Problem]:
+    """Not those that only tell of a peer's end, which is planned or has a report of its own."""
+    heeded = {each.key for each in only(Heeded, events)}
+    left = [each.problem for each in only(Unheeded, events) if each.key not in heeded]
+    found = faults.find(left, expectation)
+    return [fault.problem for fault in found if fault.problem and not fault.peer_gone]
 
 
 def _done(events: Sequence[Record]) -> dict[int, str]:
@@ -115,6 +132,7 @@ def judge(
 ) -> Verdict:
     if size < 1:
         return Verdict("failed", (Cause((), "the test ran on no ranks"),))
+    events = [*events, *_never_heeded(events, expectation)]
     verdict = _as_seen(size, events, expectation, continuous, strict_leaks)
     verdict = excuses.apply(blame.with_hazards(verdict, events), size, events, expectation, output)
     if verdict.outcome == "failed" and not (verdict.reason or expectation.resumes):
@@ -138,11 +156,12 @@ def _as_seen(
     found = faults.find(events, expectation)
     roots, fallout = faults.split(found)
     gaps = [root.problem.not_simulated if root.problem else "" for root in roots]
-    if gaps and all(gaps):
+    mismatches = blame.mismatches(events, found)
+    if gaps and all(gaps) and not mismatches:
         return Verdict("skipped", reason=f"not simulated: {gaps[0]}")
     if expectation.resumes and planned.has_crashed(events, found):
         return Verdict("passed", crashed=True)
-    if mismatches := blame.mismatches(events, found):
+    if mismatches:
         causes = blame.causes(mismatches, roots, _stall_causes(size, events, False), events)
         own = [fault for cause in causes for fault in cause.faults]
         return _failure(events, causes, [fault for fault in found if fault not in own])

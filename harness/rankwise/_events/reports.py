@@ -37,9 +37,24 @@ class Problem(Event):
     pickled: str = ""  # the exception itself, in base 64, if the plan asked for it
     own: bool = False  # a `raise` in the test's own code raised it
     on_test_case: bool = False  # it is about an attribute of the test's instance or class
-    not_simulated: str = ""  # what the rank had needed before it, and the simulator lacks
+    not_simulated: str = ""  # what the simulator lacks, if the exception only says that
     shown: str = ""  # the traceback in the style that the user asked for; verdicts never read it
     quotes: bool = False  # the traceback is pytest's, which quotes source without marking it
+
+
+@dataclass(frozen=True)
+class Unheeded(Event):
+    """An error that was kept for later, as in a future. It counts unless a Heeded has its key."""
+
+    key: str
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Heeded(Event):
+    """The test has looked at the error, on this rank or another, so it may have dealt with it."""
+
+    key: str
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ _SIMULATE = "simulate devices"
 _NATIVE = "torch._C._distributed_c10d"
 _RPC = "torch.distributed.rpc"
 _TRACE, _FOLLOW = "log what ranks communicate", "see what ranks wait for"
+_UNHEEDED = "see an error that nobody waits for"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _GRADIENTS, _THREADS = "see whether DDP reduces", "see what orders threads"
 _CALLS = (
@@ -151,6 +152,12 @@ PATCHES = (
     Patch(f"{_RPC}.api", ("_invoke_rpc",), _FOLLOW, caller=f"{_RPC}.api:rpc_sync"),
     Patch(f"{_RPC}.internal", ("_run_function",), _FOLLOW),
     Patch("torch._C._distributed_rpc:PyRRef", ("to_here",), _FOLLOW),
+    # Errors that nobody waits for.
+    Patch("torch._C:Future", ("value",), _UNHEEDED),
+    Patch("torch._C", ("wait",), _UNHEEDED),
+    Patch(f"{_RPC}.internal", ("_handle_exception",), _UNHEEDED),
+    Patch("torch.distributed", ("_register_comm_hook",), _UNHEEDED),
+    Patch(_NATIVE, ("_create_work_from_future",), _UNHEEDED),
     # Hazards.
     Patch(
         f"{_NATIVE}:Reducer",

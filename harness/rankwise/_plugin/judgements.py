@@ -2,6 +2,7 @@
 
 import re
 import sys
+from typing import Any
 
 import pytest
 
@@ -25,8 +26,10 @@ def complain_of(member: Member, report: pytest.TestReport, within: str = "") -> 
     """A failure that raised nothing to us, such as a subtest's or a soft assertion's."""
     crash = getattr(report.longrepr, "reprcrash", None)
     message = crash.message if crash else report.longreprtext or "a plugin failed the test"
-    ancestry = errors.ancestry(_kind(message.partition(":")[0]))
-    member.complain("", message, report.longreprtext, within, ancestry=ancestry, quotes=True)
+    kind = _kind(message.partition(":")[0])
+    gap = "" if issubclass(kind, AssertionError) else errors.gap_in(message)
+    facts: dict[str, Any] = {"ancestry": errors.ancestry(kind), "not_simulated": gap}
+    member.complain("", message, report.longreprtext, within, quotes=True, **facts)
 
 
 def relay(
@@ -34,6 +37,7 @@ def relay(
     report: pytest.TestReport,
     raised: BaseException | None,
     call: pytest.CallInfo[None],
+    within: str = "",
 ) -> None:
     """`raised` has been reported already. Plugins have seen `call`, and may have changed it."""
     if str(report.longrepr).startswith(_XPASS):
@@ -45,6 +49,6 @@ def relay(
     has_failed = raised is not None and errors.skip_reason(raised, False) is None
     replaced = call.excinfo is not None and call.excinfo.value is not raised
     if (report.failed or foreseen) and (replaced or not has_failed):
-        complain_of(member, report)
+        complain_of(member, report, within)
     if foreseen:
         member.tell(Foreseen, report.wasxfail)

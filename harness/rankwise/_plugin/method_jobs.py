@@ -51,7 +51,7 @@ class _Judges:
         self._report = report = yield
         return report
 
-    def run(self, member: "Member", job: Call) -> None:
+    def run(self, member: "Member", job: Call, within: str) -> None:
         """The plugins are not set up as in the parent, so only their failures count, not errors."""
         raised: list[BaseException | None] = []
 
@@ -68,7 +68,7 @@ class _Judges:
             self._call(item=self._item)
         except (AssertionError, pytest.fail.Exception) as error:
             with _of_the_body(member):
-                member.report(error)
+                member.report(error, within)
         except Exception:
             run_once()
         call = pytest.CallInfo.from_call(lambda: None, "call")
@@ -76,7 +76,7 @@ class _Judges:
             self._item.ihook.pytest_runtest_makereport(item=self._item, call=call)
         if self._report is not None:
             with _of_the_body(member):
-                judgements.relay(member, self._report, None, call)
+                judgements.relay(member, self._report, None, call, within)
         if raised and raised[0] is not None:
             raise raised[0]
 
@@ -124,8 +124,8 @@ def _find_judges(path: str) -> None:
         _judges = _Judges(config, Path(path), foreign)
 
 
-def run(member: "Member", job: Call) -> None:
+def run(member: "Member", job: Call, within: str = "") -> None:
     if _judges is None:
         job(member)
     else:
-        _judges.run(member, job)
+        _judges.run(member, job, within)

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dis
 import pickle
+import re
 import sys
 import traceback
 import unittest
@@ -14,6 +15,7 @@ from rankwise._rank import frames
 UPSTREAM = "torch.testing._internal.common_distributed"
 _SKIP_TABLE = "TEST_SKIPS"
 _MOST_PICKLED = 1 << 16
+_REFUSAL = re.compile(r"not simulated: ([^\n\\]*[^\n\\'\"])")
 
 
 def clip(text: str, limit: int) -> str:
@@ -52,6 +54,31 @@ def _skip_by_code(error: SystemExit, known_to: bool) -> str | None:
     return next(
         (str(skip.message) for skip in table.values() if skip.exit_code == error.code), None
     )
+
+
+def gap_in(message: str) -> str:
+    """What the simulator lacks, if `message` quotes its refusal.
+
+    Only the text of an exception survives Dynamo, autograd's threads, a DataLoader and RPC.
+    """
+    quoted = _REFUSAL.search(message) if "rankwise._backends.simulated" in sys.modules else None
+    return quoted[1] if quoted else ""
+
+
+def gap(error: BaseException) -> str:
+    """What the simulator lacks, if `error` is its refusal or only passes that on.
+
+    Code that catches a refusal and falls back can still be wrong. So an error that merely came
+    later, or while the refusal was handled, is the test's own. So is a failed assertion, unless it
+    is that of a `pytest.raises` or an `assertRaises` which got the refusal for the error it sought.
+    """
+    if "ExceptionGroup" in type(error).__name__:
+        gaps = list(map(gap, error.args[1]))
+        return gaps[0] if all(gaps) else ""
+    quoted = gap_in(frames.message(error))
+    if isinstance(error, AssertionError):
+        return gap(error.__context__) if quoted and error.__context__ and not is_own(error) else ""
+    return quoted or (gap(error.__cause__) if error.__cause__ not in (None, error) else "")
 
 
 def ancestry(kind: type) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ from rankwise._events.wire import Channel
 from rankwise._launch import imports, tree
 from rankwise._launch.nodes import place
 from rankwise._launch.process import STACK_SIGNAL
-from rankwise._rank import bare_node, frames, hazards, points, seeds, snapshot, tracing
+from rankwise._rank import bare_node, frames, hazards, points, seeds, snapshot, tracing, unheeded
 from rankwise._rank import member as members
 from rankwise._rank.member import Member
 from rankwise._rank.tracing import outside
@@ -38,6 +38,7 @@ def prepare() -> None:
     """The work that a template does once for all its ranks."""
     tracing.install()
     hazards.install()
+    unheeded.install()
     _backends.install()
     with contextlib.suppress(ImportError):
         import numpy.random  # noqa: F401
@@ -150,13 +151,14 @@ def _take_over(member: Member) -> None:
 
 def _run(member: Member, run: RunJob, failure: BaseException | None) -> None:
     known = len(sys.modules)
-    member.begin_job(run, imported=failure is None)
+    member.begin_job(run)
     if member.phase == "start-up":
         member.tell(Started)
     with member.reporting(), contextlib.ExitStack() as extensions:
         if failure is not None:
             raise failure
         run.context.enter()
+        extensions.enter_context(unheeded.watched())
         for extension in run.extensions:
             extensions.enter_context(extension(member))
         if run.faults:
@@ -173,8 +175,9 @@ def _run(member: Member, run: RunJob, failure: BaseException | None) -> None:
     member.enter("teardown")
     hazards.end_test()
     tracing.end_test(member.report)
-    if member.not_simulated():
-        member.complain("", "it needed what is not simulated", "")
+    if simulator := sys.modules.get("rankwise._backends.simulated"):
+        for gap, line in simulator.take_gaps().items():
+            operation_log.unchecked(f"asked for what is not simulated: {gap}", line)
     changes = member.guard.check() if member.guard else ()
     imported = imports.heavy_since(known)
     _flush()

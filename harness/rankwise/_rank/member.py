@@ -24,6 +24,7 @@ from rankwise._events.reports import (
     Problem,
     Prompt,
     Skipped,
+    Unheeded,
 )
 from rankwise._events.ring import Moment
 from rankwise._events.status_page import StatusPage
@@ -57,7 +58,6 @@ class Member:
         self.kept: dict[object, Any] = {}  # what a front end keeps from one test to the next
         self.phase_listeners: list[Callable[[Phase], None]] = []
         self._seeded = False
-        self._gaps: dict[str, None] = {}
         self._channel = channel
         self._status = status
         self._prompting = threading.Lock()
@@ -92,18 +92,9 @@ class Member:
             seeds.seed(self.job.seed + offset, unless_imported=policy == "separate")
         self._seeded = True
 
-    def begin_job(self, job: RunJob, imported: bool) -> None:
-        if imported:  # whatever it probed for, the import got by without
-            self.not_simulated()
-            self._gaps.clear()
+    def begin_job(self, job: RunJob) -> None:
         self.job, self.ran = job, False
         self._status.post_ran(False)
-
-    def not_simulated(self) -> str:
-        """What this test has needed that the simulator lacks, caught or not."""
-        if simulator := sys.modules.get("rankwise._backends.simulated"):
-            self._gaps.update(dict.fromkeys(simulator.take_gaps()))
-        return ", ".join(self._gaps)
 
     def begin_test(self) -> None:
         """What exists now is the baseline; what follows is the test's doing."""
@@ -116,12 +107,14 @@ class Member:
         self._status.post_ran(True)
         return calls.call("the test's body", body, **arguments)
 
-    def report(self, error: BaseException, within: str = "") -> None:
+    def report(self, error: BaseException, within: str = "", key: str = "") -> None:
         self.complain(
             frames.kind(error),
             frames.message(error),
             frames.format_traceback(error),
             within,
+            key,
+            not_simulated=errors.gap(error),
             misuse=isinstance(error, UsageError) or getattr(error, "infrastructure", None) is True,
             ancestry=errors.ancestry(type(error)),
             pickled=errors.pickled(error) if self.job.sends_exceptions else "",
@@ -132,15 +125,23 @@ class Member:
         if (reason := errors.xfail_reason(error)) is not None:
             self.tell(Foreseen, reason, by_call=True)
 
-    def complain(self, kind: str, message: str, whole: str, within: str = "", **facts: Any) -> None:
-        """Tell of a problem. `whole` is its traceback, and `facts` are fields of Problem."""
-        facts["not_simulated"] = self.not_simulated()
+    def complain(
+        self, kind: str, message: str, whole: str, within: str = "", key: str = "", **facts: Any
+    ) -> None:
+        """Tell of a problem. `whole` is its traceback, and `facts` are fields of Problem.
+
+        A problem with a `key` counts only if nobody heeds it.
+        """
         truncated = len(whole) > _TRACEBACK_LIMIT
         if truncated:
             with contextlib.suppress(OSError), open(2, "wb", closefd=False) as log:
                 log.write(whole.encode(errors="backslashreplace"))
         message, shown = errors.clip(message, _MESSAGE_LIMIT), errors.clip(whole, _TRACEBACK_LIMIT)
-        self.tell(Problem, self.phase, kind, message, shown, within, truncated, **facts)
+        fields = self.phase, kind, message, shown, within, truncated
+        if key:
+            self.tell(Unheeded, key, Problem(self.spec.rank, time.monotonic(), *fields, **facts))
+        else:
+            self.tell(Problem, *fields, **facts)
 
     @contextlib.contextmanager
     def reporting(self, within: str = "") -> Iterator[None]:

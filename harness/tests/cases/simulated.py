@@ -202,7 +202,7 @@ def test_what_is_not_simulated_is_remembered():
         (gap,) = simulated.take_gaps()
         assert what in gap
     library.impl("fused", torch.neg, TYPE.upper())
-    assert (torch.ops.vendor.fused(ones()).tolist(), simulated.take_gaps()) == ([-1] * 4, [])
+    assert (torch.ops.vendor.fused(ones()).tolist(), simulated.take_gaps()) == ([-1] * 4, {})
 
 
 def use_the_last_device():

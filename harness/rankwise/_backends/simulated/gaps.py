@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import NoReturn
 
+from rankwise._events import operation_log
+
 __tracebackhide__ = True
 
-_gaps: dict[str, None] = {}
+_gaps: dict[str, str] = {}
 
 
 def note(what: str) -> None:
-    _gaps[what] = None
+    _gaps.setdefault(what, operation_log.locate().line)
 
 
 def not_simulated(what: str) -> NoReturn:
@@ -22,8 +24,8 @@ def refusing(what: str) -> Callable[..., NoReturn]:
     return lambda *_, **__: not_simulated(what)
 
 
-def take_gaps() -> list[str]:
-    """Each gap that was met since the last call, once, in order."""
-    taken = list(_gaps)
+def take_gaps() -> dict[str, str]:
+    """Each gap that was met since the last call, and the user's line that first met it."""
+    taken = _gaps.copy()
     _gaps.clear()
     return taken

@@ -1,11 +1,8 @@
 """What needs a real device, and would otherwise fail as though the test were at fault."""
 
 import functools
-import importlib.machinery
 import inspect
-import sys
-import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from rankwise import _patches
 from rankwise._backends.simulated.gaps import not_simulated, note, refusing
+from rankwise._patches.after_import import AfterImport
 
 __tracebackhide__ = True
 
@@ -49,33 +47,6 @@ _FUNCTIONS = {
     },
     "xpu": {"torch.xpu:_import_pyzes": _SENSORS},
 }
-
-
-class AfterImport:
-    """Changes a module once it is imported. These are too slow to import for every test."""
-
-    def __init__(self, name: str, change: Callable[[Any], None]) -> None:
-        self._name, self._change = name, change
-
-    def install(self) -> None:
-        if module := sys.modules.get(self._name):
-            self._change(module)
-        else:
-            sys.meta_path.insert(0, self)
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, _target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec and spec.loader:
-            spec.loader.exec_module = functools.partial(self._execute, spec.loader.exec_module)
-        return spec or None
-
-    def _execute(self, original: Callable[[Any], None], module: types.ModuleType) -> None:
-        original(module)
-        self._change(module)
 
 
 class NoTritonDriver:
