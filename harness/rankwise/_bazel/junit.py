@@ -6,6 +6,7 @@ import os
 import re
 from xml.etree import ElementTree
 
+from .. import _secrets
 from .._formats import properties, schema
 from .verdict import JudgedRun, JudgedTest
 
@@ -26,6 +27,7 @@ def write(run: JudgedRun, header: schema.Header, name: str, seconds: float, path
     suite.set("tests", str(len(suite.findall("testcase"))))
     for attribute, tag in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    _secrets.cut_junit(root)
     ElementTree.indent(root)
     # Bazel's SIGKILL can come at any moment, and must find a whole file.
     ElementTree.ElementTree(root).write(f"{path}.new", encoding="utf-8", xml_declaration=True)

@@ -3,12 +3,12 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rankwise import _origin, _settings
+from rankwise import _origin, _secrets, _settings
 from rankwise._bundles import machine, privacy, sources
 from rankwise._formats import archive, schema
 from rankwise._formats.schema import Failure, Manifest, StoredCause, Target
@@ -46,35 +46,18 @@ class Invocation:
         return None
 
 
-def cleaner(environment: Mapping[str, str]) -> Callable[[str], str]:
-    """A function that makes text fit to store: without secrets, and of bounded length."""
-
-    def clean(words: str) -> str:
-        words = privacy.redactor(environment, os.environ)(words)
-        return words if len(words) <= _MOST_TEXT else f"{words[:_MOST_TEXT]}\n... the rest is cut"
-
-    return clean
+def clipped(text: str) -> str:
+    return text if len(text) <= _MOST_TEXT else f"{text[:_MOST_TEXT]}\n... the rest is cut"
 
 
-def failure_of(
-    run: Invocation, cause: StoredCause, text: str, evidence: "Evidence | None"
-) -> Failure:
+def failure_of(cause: StoredCause, text: str, evidence: "Evidence | None") -> Failure:
     """`cause` stands in where the ranks did not fail, or there were none."""
-    redact, clean = privacy.redactor(run.environment, os.environ), cleaner(run.environment)
     causes = (evidence.causes if evidence else ()) or (cause,)
-    lanes = [
-        replace(
-            lane,
-            log=redact(lane.log),
-            marks=tuple(replace(mark, text=redact(mark.text)) for mark in lane.marks),
-        )
-        for lane in (evidence.lanes if evidence else ())
-    ]
     return Failure(
-        tuple(StoredCause(clean(c.summary), clean(c.detail), c.ranks) for c in causes[:100]),
-        clean(text),
+        tuple(StoredCause(clipped(c.summary), clipped(c.detail), c.ranks) for c in causes[:100]),
+        clipped(text),
         evidence.seconds if evidence else 0.0,
-        tuple(lanes),
+        evidence.lanes if evidence else (),
     )
 
 
@@ -90,7 +73,7 @@ def bundle_of(
     """`usage` is needed outside Bazel, where nothing declares the test's files."""
     settings = evidence.settings if evidence else _settings.current()
     hardware = evidence.device if evidence else settings.device
-    before, redact = evidence.before if evidence else (), privacy.redactor(run.environment)
+    before = evidence.before if evidence else ()
     folder: str | None = str(file.resolve().parent)
     if usage is None:
         package, _, name = run.environment.get("TEST_TARGET", "").rpartition("//")[2].partition(":")
@@ -101,6 +84,7 @@ def bundle_of(
         selection = sources.of_usage(replace(usage, test_files={*usage.test_files} - earlier), file)
     # A failure at the ranks' exit is reported on the last test that they ran.
     before = before[:-1] if evidence and evidence.at_exit and before[-1:] == (test,) else before
+    options = [(option, tuple(_secrets.label_words(option))) for option in _options(run, selection)]
     manifest = Manifest(
         test,
         schema.now(),
@@ -108,9 +92,10 @@ def bundle_of(
         selection.layout,
         world_size=evidence.size if evidence else None,
         before=before,
-        settings={name: redact(text) for name, text in _settings.for_bundle(settings).items()},
+        settings=_settings.for_bundle(settings),
         schedule=schedule,
-        arguments=tuple(_arguments(run, selection)),
+        arguments=tuple(word for option, stored in options if option == stored for word in option),
+        secret_options=tuple(stored for option, stored in options if option != stored),
         environment=privacy.allowed(run.environment),
         machine=machine.facts(hardware, settings.simulate),
         bazel=run.target,
@@ -122,9 +107,8 @@ def bundle_of(
     return archive.Bundle(manifest, failure, selection.files, *runtime)
 
 
-def _arguments(run: Invocation, selection: sources.Selection) -> Iterator[str]:
+def _options(run: Invocation, selection: sources.Selection) -> Iterator[tuple[str, ...]]:
     """The options that shape the test: a few of pytest's, and those that its own code defines."""
-    redact = privacy.redactor(run.environment)
     words = [word for word in run.arguments if word not in run.paths]
     for index, word in enumerate(words):
         name = word.partition("=")[0] if word.startswith("--") else word[:2]
@@ -135,10 +119,8 @@ def _arguments(run: Invocation, selection: sources.Selection) -> Iterator[str]:
                 if value.startswith("-") and not value[1:2].isdigit():
                     break
                 option.append(value)
-            whole = " ".join(option)
-            ours = whole == "-p rankwise._plugin"
-            if not (ours or privacy.is_secret(name, whole)) and redact(whole) == whole:
-                yield from option
+            if option != ["-p", "rankwise._plugin"]:
+                yield tuple(option)
 
 
 def bundle_crash(
@@ -149,7 +131,7 @@ def bundle_crash(
         run = Invocation(Path.cwd(), dict(os.environ), arguments)
         if run.target is None:
             return None
-        failure = failure_of(run, cause, f"{cause.summary}\n{cause.detail}", None)
+        failure = failure_of(cause, f"{cause.summary}\n{cause.detail}", None)
         bundle = bundle_of(run, test, run.root / test.partition("::")[0], failure)
         return str(archive.write(bundle, Path(folder)))
     except Exception as error:

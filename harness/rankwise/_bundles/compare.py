@@ -1,11 +1,11 @@
 """How a rerun differs from the original: in its conditions, and in how it ends."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise import _origin
+from rankwise import _origin, _secrets
 from rankwise._bundles import privacy, rerun
 from rankwise._bundles.replay import inside
 from rankwise._diagnosis.signature import signature
@@ -73,7 +73,9 @@ def conclude(manifest: Manifest, original: Failure, log: RunRecord) -> Conclusio
 
     def is_ours(result: Result) -> bool:
         own = inside(result.test)
-        return not name or own == name or own.startswith(f"{name}::")
+        # The test runs last. Where its id holds a secret, the rerun may label it another way.
+        is_last = result.test in log.selected[-1:] and _unlabelled(own) != own
+        return not name or own == name or own.startswith(f"{name}::") or is_last
 
     ours = [result for result in log.results if is_ours(result)]
     was = original.causes[0]
@@ -89,7 +91,8 @@ def conclude(manifest: Manifest, original: Failure, log: RunRecord) -> Conclusio
             verdict = f"The failure did not come back, but {result.test} failed before it."
             return Conclusion(1, _both(verdict, was, result.failure.causes[0].summary))
     if log.exit_code == 0 and any(result.outcome == "passed" for result in ours):
-        gone = {inside(test) for test in manifest.before} - {inside(t) for t in log.selected}
+        ran = {_unlabelled(inside(test)) for test in log.selected}
+        gone = {test for test in manifest.before if _unlabelled(inside(test)) not in ran}
         note = f" {len(gone)} of the tests before it no longer exist." if gone else ""
         where = " on simulated devices" if log.header.simulated else ""
         return Conclusion(0, f"The failure did not come back: the test passed{where}.{note}")
@@ -106,7 +109,25 @@ def _failed(is_same: bool, was: StoredCause, now: str) -> Conclusion:
 
 
 def _recurs(was: StoredCause, now: StoredCause) -> bool:
-    return signature(was.summary, was.detail).recurs_as(signature(now.summary, now.detail))
+    first, second = (
+        signature(_unlabelled(_secrets.cut(c.summary)), _unlabelled(_secrets.cut(c.detail)))
+        for c in (was, now)
+    )
+    return first.recurs_as(second)
+
+
+def _unlabelled(text: str) -> str:
+    return _secrets.LABEL.sub(_secrets.MARK, text)
+
+
+def without_secrets(conclusion: Conclusion, lacking: Sequence[str], edited: bool) -> Conclusion:
+    """If the same sources end another way when a secret is lacking, that may be the only reason."""
+    if conclusion.is_same_failure or not lacking:
+        return conclusion
+    cure = f"The bundle holds no secrets. Set {', '.join(lacking)}, and run this again."
+    if conclusion.exit_code == 0 and not edited:
+        return Conclusion(2, f"Nothing was learnt: the test passed, but lacked a secret.\n{cure}")
+    return Conclusion(conclusion.exit_code, f"{conclusion.text}\n{cure}")
 
 
 def _both(verdict: str, was: StoredCause, now: str) -> str:

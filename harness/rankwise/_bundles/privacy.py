@@ -1,10 +1,11 @@
-"""What may leave the machine in a bundle: which variables, options and files, and with what cut."""
+"""What may leave the machine in a bundle: which variables, options and files."""
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
-from rankwise import _hardware
+from rankwise import _hardware, _secrets
+from rankwise._secrets import rules
 
 # Besides those that each kind of hardware declares.
 _ALLOWED = re.compile(
@@ -13,23 +14,12 @@ _ALLOWED = re.compile(
 )
 # These name more variables to keep: the user's own, and those that a Bazel target declares.
 _MORE = ("RANKWISE_BUNDLE_ENV", "RANKWISE_TARGET_ENV")
-_SECRET_NAME = re.compile(
-    r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|(TOKEN|KEY|AUTH)([-_]|$)"
-    r"|(^|[-_])(PASS|PAT|COOKIE|AUTHORIZATION)([-_]|$)",
-    re.IGNORECASE,
-)
-_URL_PASSWORD = re.compile(r"://(?:[^/@\s:]*:)?([^/@\s]+)@")
 _SECRET_FILE = re.compile(
     r"\.env(\..*)?|.*\.(env|pem|key|p12|pfx|keytab)|id_(rsa|dsa|ecdsa|ed25519)|\.netrc|\.pypirc"
     r"|(.*[-_.])?(secrets?|credentials?|passwords?|token)(\.(?!py$)\w+)?",
     re.IGNORECASE,
 )
 _OF_THE_MACHINE = re.compile(r".*_(IFNAME|IFACE|HCA|VISIBLE_DEVICES|CORETYPE|L2_SIZE)")
-_SHORTEST_SECRET = 8  # cutting out "1" or "true" everywhere would ruin the logs
-
-
-def is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _URL_PASSWORD.search(value))
 
 
 def is_secret_file(path: str) -> bool:
@@ -40,12 +30,13 @@ def is_secret_file(path: str) -> bool:
 def allowed(environment: Mapping[str, str]) -> dict[str, str]:
     named = {name.strip() for source in _MORE for name in environment.get(source, "").split(",")}
     prefixes = tuple(each for kind in _hardware.kinds() for each in kind.recorded_prefixes)
-    redact = redactor(environment)
+    secrets = [value for pair in environment.items() for _, value in rules.in_variable(*pair)]
     return {
         name: value
         for name, value in sorted(environment.items())
         if name in named or name.startswith(prefixes) or _ALLOWED.fullmatch(name)
-        if not is_secret(name, value) and redact(value) == value
+        if not rules.is_secret_name(name) and _secrets.cut(value) == value
+        if not any(each in value for each in secrets if len(each) >= rules.SHORTEST)
     }
 
 
@@ -54,20 +45,3 @@ def is_portable(name: str, value: str) -> bool:
     if any(name in (*kind.masks, *kind.numbering_variables) for kind in _hardware.kinds()):
         return False
     return not (_OF_THE_MACHINE.fullmatch(name) or value.startswith("/"))
-
-
-def redactor(*environments: Mapping[str, str]) -> Callable[[str], str]:
-    """A function that cuts the values of secret variables out of text, for tests print them."""
-    values: set[str] = set()
-    for name, value in [pair for each in environments for pair in each.items()]:
-        values.update(_URL_PASSWORD.findall(value))
-        if _SECRET_NAME.search(name):
-            values.update([value, *value.splitlines()])
-    secrets = sorted((v for v in values if len(v) >= _SHORTEST_SECRET), key=len, reverse=True)
-
-    def redact(text: str) -> str:
-        for secret in secrets:
-            text = text.replace(secret, "[redacted]")
-        return text
-
-    return redact

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rankwise import _secrets
 from rankwise._formats.schema import other_files
 
 
@@ -22,10 +23,13 @@ class Sequencer:
     def __init__(self, tests: list[str], settings: dict[str, str]) -> None:
         self._settings = settings
         self._elsewhere = set(other_files(tests))
-        self._names = [self._name(test) for test in tests]
+        self._tests = tests
 
     def _name(self, test: str) -> str:
-        return test if test.partition("::")[0] in self._elsewhere else inside(test)
+        """With labels, since pytest escapes a secret in an id and a restored id has it plain."""
+        return _secrets.label_id(
+            test if test.partition("::")[0] in self._elsewhere else inside(test)
+        )
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -40,10 +44,11 @@ class Sequencer:
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         collected = {self._name(item.nodeid): item for item in items}
+        names = [self._name(test) for test in self._tests]
         yield
-        last = self._names[-1]
+        last = names[-1]
         if last in collected:
-            items[:] = [collected[name] for name in self._names if name in collected]
+            items[:] = [collected[name] for name in names if name in collected]
         else:  # a file or a class that could not be collected, or a test that is gone
             prefix = f"{last}::" if last else ""
             items[:] = [item for name, item in collected.items() if name.startswith(prefix)]

@@ -12,7 +12,7 @@ from rankwise import _hardware, _origin
 from rankwise._bundles import compare, machine, rerun, runtimes
 from rankwise._bundles.builds import TorchBuild
 from rankwise._diagnosis.text import printable
-from rankwise._formats import archive
+from rankwise._formats import archive, labels
 from rankwise._formats.archive import Bundle
 from rankwise._formats.schema import hardware_name, origin_of
 from rankwise._settings import UsageError
@@ -58,8 +58,14 @@ def run(options: argparse.Namespace) -> int:
         facts = facts | {p: v for p, v in manifest.machine.items() if p in machine.LOCKED}
         is_here = runtimes.find(manifest.bazel.runtime) is not None
         _say(f"\nIts runtime {'is' if is_here else 'is not yet'} installed here.")
-    _differences(compare.differences(bundle, hardware, simulated, facts, tree))
+    bundle = labels.restored(bundle)
+    notes = _secret_notes(labels.lacking(bundle, with_files=tree is None))
+    _differences([*notes, *compare.differences(bundle, hardware, simulated, facts, tree)])
     return 0
+
+
+def _secret_notes(lacking: list[str]) -> list[str]:
+    return [f"a secret is not in the bundle: set {variable}" for variable in lacking]
 
 
 def _conditions(bundle: Bundle, options: argparse.Namespace) -> tuple[str, bool, Path | None]:
@@ -71,7 +77,8 @@ def _conditions(bundle: Bundle, options: argparse.Namespace) -> tuple[str, bool,
         raise UsageError(
             f"the test ran on {hardware}, which is not simulated; leave out --simulate"
         )
-    return hardware, simulated, rerun.find_working_tree(bundle) if options.working_tree else None
+    tree = rerun.find_working_tree(labels.restored(bundle)) if options.working_tree else None
+    return hardware, simulated, tree
 
 
 def replay(
@@ -82,7 +89,9 @@ def replay(
     if not simulated:
         _require(kind, manifest.world_size or 1)
     runtime = runtimes.find(manifest.bazel.runtime) if manifest.bazel else None
-    absence, notes = "its archive is not here", []
+    bundle = labels.restored(bundle)
+    lacking = labels.lacking(bundle, with_files=tree is None)
+    absence, notes = "its archive is not here", _secret_notes(lacking)
     if runtime and simulated and not build and runtime.is_built_for(kind.device_type):
         runtime, absence = None, "simulated devices need a torch for CPUs"
     if manifest.bazel and runtime is None:
@@ -105,6 +114,7 @@ def replay(
         sources = f"the working tree {tree}" if tree else "the bundle's sources"
         _say(f"\nRunning {sources} {where}\n")
         conclusion = compare.conclude(manifest, bundle.failure, again.run())
+    conclusion = compare.without_secrets(conclusion, lacking, edited=tree is not None)
     _say(f"\n{conclusion.text}")
     return conclusion
 
@@ -160,7 +170,7 @@ def _inspect(bundle: Bundle) -> None:
         _section(f"Last output of rank {lane.rank}", lane.log.splitlines()[-20:])
     _section("Tests before it", manifest.before)
     _section("Schedule", [manifest.schedule or ""])
-    _section("Options", [shlex.join(manifest.arguments)])
+    _section("Options", [shlex.join(sum(manifest.secret_options, manifest.arguments))])
     for title, pairs in {
         "Settings": manifest.settings,
         "Environment": manifest.environment,

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 import zstandard
 
 from rankwise import _hardware
-from rankwise._formats import schema
+from rankwise._formats import labels, schema
 from rankwise._formats.schema import Failure, Malformed, Manifest
 from rankwise._settings import UsageError
 
@@ -61,8 +61,8 @@ def _members(bundle: Bundle) -> Iterator[tuple[str, File]]:
 
 
 def write(bundle: Bundle, folder: Path) -> Path:
-    """Store `bundle` under a name of its own, whole or not at all."""
-    packed = io.BytesIO()
+    """Store `bundle` under a name of its own, without secrets, and whole or not at all."""
+    bundle, packed = labels.stored(bundle), io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:
         for name, file in _members(bundle):
             member = tarfile.TarInfo(name)
@@ -184,5 +184,6 @@ def _check(manifest: Manifest) -> None:
         raise Malformed("its runtime digest is not a SHA-256")
     variables = {**manifest.environment, **manifest.settings}
     texts = [*variables, *variables.values(), *manifest.arguments, manifest.schedule or ""]
+    texts += [word for option in manifest.secret_options for word in option]
     if any("\0" in text for text in texts) or any(not name or "=" in name for name in variables):
         raise Malformed("it holds a variable or an argument that no process can be given")

@@ -3,13 +3,15 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from time import time  # by name, as a test may mock time.time
 from typing import Any
 
+from rankwise import _secrets
 from rankwise._formats import schema
 from rankwise._formats.schema import FailedPhase, Header, Malformed, Result, StoredCause
+from rankwise._secrets import known
 from rankwise._settings import UsageError
 
 
@@ -45,10 +47,26 @@ def create(path: Path) -> int:
 class RecordWriter:
     """Only one process writes: a test's forked child cannot speak for its parent."""
 
-    def __init__(self, descriptor: int, header: Header) -> None:
-        self.header, self._descriptor = header, descriptor
+    def __init__(self, descriptor: int, header: Header, private: bool = False) -> None:
+        """A `private` record is never stored. It keeps secrets, and tells its reader of them."""
+        self.header, self._descriptor, self._is_private = header, descriptor, private
+        self._ids: dict[str, str] = {}
+        self._secrets_at_start = len(known.everything())
         self.claim()
-        self._write(schema.stamp("record") | schema.dump(header))
+        self._write(schema.stamp("record") | self._clean(schema.dump(header)))
+        if private:
+            known.listen(lambda secret: self._write({"secret": astuple(secret)}))
+
+    @property
+    def needs_copying(self) -> bool:
+        """Whether a secret came to light after some lines were written, which may hold it."""
+        return self.is_ours and len(known.everything()) > self._secrets_at_start
+
+    def _id(self, test: str) -> str:
+        """A test keeps the id that it was first given, or its lines would be those of two tests."""
+        if test not in self._ids:
+            self._ids[test] = test if self._is_private else _secrets.label_id(test)
+        return self._ids[test]
 
     def claim(self) -> None:
         self._pid = os.getpid()
@@ -57,40 +75,56 @@ class RecordWriter:
     def is_ours(self) -> bool:
         return self._pid == os.getpid()
 
+    def _clean(self, data: Any) -> Any:
+        return data if self._is_private else _secrets.cut_data(data)
+
+    def _about(self, event: FailedPhase | Result) -> dict[str, Any]:
+        return {**self._clean(schema.dump(event) | {"test": ""}), "test": self._id(event.test)}
+
     def _write(self, line: dict[str, Any]) -> None:
         data = f"{json.dumps(line)}\n".encode()
         while data and self.is_ours:
             data = data[os.write(self._descriptor, data) :]
 
     def select(self, tests: Iterable[str]) -> None:
-        self._write({"selected": list(tests)})
+        self._write({"selected": list(map(self._id, tests))})
 
     def deselect(self, tests: Iterable[str]) -> None:
-        self._write({"deselected": list(tests)})
+        self._write({"deselected": list(map(self._id, tests))})
 
     def allow_running_nothing(self) -> None:
         self._write({"may_run_nothing": True})
 
     def start(self, test: str) -> None:
-        self._write({"started": test, "at": time()})
+        self._write({"started": self._id(test), "at": time()})
 
     def fail(self, phase: FailedPhase) -> None:
-        self._write({"failed": schema.dump(phase)})
+        self._write({"failed": self._about(phase)})
 
     def add(self, result: Result) -> None:
-        self._write({"result": schema.dump(result)})
+        self._write({"result": self._about(result)})
 
     def error(self, summary: str, detail: str = "") -> None:
-        self._write({"error": schema.dump(StoredCause(summary, detail))})
+        self._write({"error": self._clean(schema.dump(StoredCause(summary, detail)))})
 
     def blame_infrastructure(self, message: str) -> None:
-        self._write({"infrastructure": message})
+        self._write({"infrastructure": self._clean(message)})
 
     def terminate(self, stack: str) -> None:
-        self._write({"terminated": stack})
+        self._write({"terminated": self._clean(stack)})
 
     def finish(self, exit_code: int) -> None:
         self._write({"exit_code": exit_code})
+
+
+def copy(source: Path, target: Path) -> None:
+    """Copy a record, without the secrets that this process knows. It may be copied onto itself."""
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
+    with source.open("rb") as lines, partial.open("w") as output:
+        for line in lines:
+            if line.endswith(b"\n"):
+                print(json.dumps(_secrets.cut_data(json.loads(line))), file=output)
+    partial.replace(target)
 
 
 def read(path: Path) -> RunRecord:
@@ -140,5 +174,7 @@ def _take(record: RunRecord, line: object) -> None:
             record.infrastructure.append(message)
         case {"terminated": str(stack)}:
             record.interrupted, record.stack_at_termination = dict(record.running), stack
+        case {"secret": [str(name), str(value), bool(is_given)]}:
+            known.add(known.Secret(name, value, is_given))
         case {"exit_code": int(code)}:
             record.exit_code = code

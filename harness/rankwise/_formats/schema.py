@@ -140,6 +140,7 @@ class Manifest:
     torch_commit: str = ""
     torch_build: str = ""
     worker: str = ""
+    secret_options: tuple[tuple[str, ...], ...] = ()  # more `arguments`, each with a label in it
 
 
 @dataclass(frozen=True)

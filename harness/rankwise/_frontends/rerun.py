@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rankwise import _settings
+from rankwise import _secrets, _settings
 from rankwise._supervisor import environment
 from rankwise._supervisor.plan import Outcome
 
@@ -38,8 +38,29 @@ def command(words: Sequence[str], variables: Mapping[str, str], path: Sequence[s
     path = [*path, *(each for each in entries if each and os.path.isdir(f"{each}/torch"))]
     if path:
         variables = {"PYTHONPATH": os.pathsep.join(path), **variables}
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
-    return " ".join([*assignments, shlex.join(words)])
+    assignments = [f"{name}={_quoted(_secrets.label(text))}" for name, text in variables.items()]
+    labelled = map(_selecting, words, _secrets.label_words(words))
+    return " ".join([*assignments, *map(_quoted, labelled)])
+
+
+def _selecting(word: str, labelled: str) -> str:
+    """A test's id goes without its parameters if no variable can spell them."""
+    if ".py::" not in word:
+        return labelled
+    labelled = _secrets.label_id(word)
+    has_digest = any(digest for _, digest in _secrets.LABEL.findall(labelled))
+    return (
+        labelled.partition("[")[0] if has_digest or _secrets.restore(labelled) != word else labelled
+    )
+
+
+def _quoted(word: str) -> str:
+    """For a shell, which takes each secret from its variable, or says that it is not set."""
+    parts, at = [], 0
+    for found in _secrets.LABEL.finditer(word):
+        parts += [shlex.quote(word[at : found.start()]), f'"${{{found[1]}:?}}"']
+        at = found.end()
+    return "".join(part for part in [*parts, shlex.quote(word[at:])] if part != "''") or "''"
 
 
 def with_variables(words: Sequence[str], outcome: Outcome, path: Sequence[str] = ()) -> str:

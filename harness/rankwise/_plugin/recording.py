@@ -111,7 +111,7 @@ class BundleWriter:
         text = report.longreprtext
         if report.sections and not (evidence and evidence.lanes):
             text += f"\n\n{output_of(report)}"
-        return capture.failure_of(self._run, cause_of(report), text, evidence)
+        return capture.failure_of(cause_of(report), text, evidence)
 
     def _bundle(
         self,

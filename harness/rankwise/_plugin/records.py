@@ -22,14 +22,21 @@ def _path(config: pytest.Config, given: str | None) -> Path | None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: pytest.Session) -> None:
     config, settings = session.config, _settings.current()
-    if IN_TEMPLATE in config.stash or config.option.collectonly:
+    if IN_TEMPLATE in config.stash:
+        return
+    junit = config.getoption("xmlpath", None)
+    if junit or settings.bundles or settings.record or settings.log_dir:
+        from rankwise._plugin.secrecy import Secrecy
+
+        config.pluginmanager.register(Secrecy(config))
+    if config.option.collectonly:
         return
     folder, record = _path(config, settings.bundles), _path(config, settings.record)
     if folder:
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             raise pytest.UsageError(f"--rankwise-bundles: {nearest} is not a writable folder")
-    if record or config.getoption("xmlpath", None):
+    if record or junit:
         config.pluginmanager.register(Deselection(functools.partial(_keep_deselected, config)))
     if not hasattr(config, "workerinput"):
         if record:
@@ -65,13 +72,15 @@ def _record(session: pytest.Session, path: Path) -> None:
     )
     header = schema.with_origin(header, _origin.here(str(config.rootpath)))
     writer = runlog.RecordWriter(descriptor, header)
-    config.pluginmanager.register(RunRecorder(writer, capture.cleaner(dict(os.environ))))
+    config.pluginmanager.register(RunRecorder(writer, capture.clipped))
 
     def finish() -> None:
         if deselected := config.stash.get(_DESELECTED, None):
             writer.deselect(deselected)
         writer.finish(int(session.exitstatus))
         os.close(descriptor)
+        if writer.needs_copying and path.is_file():
+            runlog.copy(path, path.resolve())
 
     config.add_cleanup(finish)
 

@@ -15,9 +15,9 @@ from rankwise._plugin.outcomes import PytestReport, ResultListener
 class RunRecorder(ResultListener):
     """Runs where the reports arrive. The writer's owner adds the exit code, once it is final."""
 
-    def __init__(self, writer: RecordWriter, clean: Callable[[str], str] = str) -> None:
+    def __init__(self, writer: RecordWriter, clip: Callable[[str], str] = str) -> None:
         super().__init__()
-        self._writer, self._clean = writer, clean
+        self._writer, self._clip = writer, clip
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._writer.select(item.nodeid for item in session.items)
@@ -30,7 +30,7 @@ class RunRecorder(ResultListener):
         self._writer.start(nodeid)
 
     def pytest_internalerror(self, excrepr: object) -> None:
-        self._writer.error("pytest failed internally", self._clean(str(excrepr)))
+        self._writer.error("pytest failed internally", self._clip(str(excrepr)))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         for reports in self.pending.values():
@@ -41,10 +41,10 @@ class RunRecorder(ResultListener):
 
     def _cause(self, report: PytestReport) -> StoredCause:
         cause = outcomes.cause_of(report)
-        return StoredCause(self._clean(cause.summary), self._clean(cause.detail))
+        return StoredCause(self._clip(cause.summary), self._clip(cause.detail))
 
     def on_failure(self, report: PytestReport) -> None:
-        output = self._clean(outcomes.output_of(report))
+        output = self._clip(outcomes.output_of(report))
         self._writer.fail(FailedPhase(report.nodeid, str(report.when), self._cause(report), output))
 
     def on_result(self, reports: Sequence[PytestReport]) -> None:
@@ -72,6 +72,6 @@ class RunRecorder(ResultListener):
                 reason,
                 ours,
                 failure,
-                tuple(Property(n, self._clean(value)) for n, value in pairs if n not in ours),
+                tuple(Property(n, self._clip(value)) for n, value in pairs if n not in ours),
             )
         )
