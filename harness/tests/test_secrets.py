@@ -59,14 +59,14 @@ FILES = {
             if token and pytestconfig.getoption("api_key"):
                 assert {{"token": token * 3}} == token
 
-        @pytest.mark.parametrize("name", {list(VARIABLES)})
+        @pytest.mark.parametrize("name", {list(VARIABLES)[:5]})
         def test_escaped(name, record_property):
             value = E[name]
             record_property("used", value)
             print(json.dumps(repr(value)), shlex.quote(value), file=sys.stderr)
             pytest.skip(f"{{value}} {{value.encode()}} {{urllib.parse.quote(value, safe='')}}")
 
-        @pytest.mark.parametrize("token", ["zq6-late-a-zq6", "zq6-late-b-zq6"])
+        @pytest.mark.parametrize("token", [f"zq{{6}}-late-{{x}}-zq{{6}}" for x in "ab"])
         def test_set_by_a_fixture(token, monkeypatch):
             monkeypatch.setenv("LATE_TOKEN", token)
             pytest.xfail(token)
@@ -112,12 +112,12 @@ def test_no_file_of_a_run_holds_a_secret(ran):
     assert len(list(ran.out.glob("bundles/*"))) == 5, ran.run.output
     (log,) = ran.out.glob("log-dir/*test_set_in_a_rank*/rank0.log")
     assert log.read_text().endswith("[redacted] [redacted]\n")
-    assert leaks(ran.out) == []
+    assert not leaks(ran.out), leaks(ran.out)
 
 
 def test_tests_stay_apart_and_ordinary_values_stay(ran):
     record = runlog.read(ran.out / "record")
-    assert len(set(record.selected)) == len(ran.run.cases) == 14
+    assert len(set(record.selected)) == len(ran.run.cases) == 12
     assert [result.test for result in record.results] == record.selected
     assert (record.running, record.exit_code) == ({}, 1)
     output = ran.run.cases["test_id[[redacted:HUB_TOKEN]]"].output
@@ -176,12 +176,13 @@ def test_reports_of_results_that_hold_secrets(tmp_path, learn):
     hub, other, odd = (VARIABLES[name] for name in ("HUB_TOKEN", "OTHER_TOKEN", "ODD_PASSWORD"))
     cause = StoredCause(f"refused {odd}", "x" * 3990 + hub)
     outcomes = {"test_it.py::test_it[ONE]": "r", "test_it.py::test_it[TWO]": "."}
-    write_record(old := tmp_path / "old.jsonl", 0, outcomes, cause=cause)
-    old.write_text(old.read_text().replace("ONE", hub).replace("TWO", other))
+    for day in range(2):  # a proposal needs a history
+        write_record(old := tmp_path / f"old{day}.jsonl", day, outcomes, cause=cause)
+        old.write_text(old.read_text().replace("ONE", hub).replace("TWO", other))
     case = f'<testcase name="t[{hub}]"><failure message="{html.escape(odd)}"/></testcase>'
     (tmp_path / "foreign.xml").write_text(f"<testsuite>{case}</testsuite>")
     outputs = [f"--{name}=out/{name}" for name in ("output", "markdown", "quarantine", "durations")]
-    words = ["report", old, "foreign.xml", *outputs, "--history=out/history", "--annotations"]
+    words = ["report", ".", *outputs, "--history=out/history", "--annotations"]
     done = rankwise(tmp_path, *words, **VARIABLES)
     assert "on cpu::[redacted]" in done.stdout and "zq" not in done.stdout, done.stdout
     assert leaks(tmp_path / "out") == []

@@ -43,8 +43,8 @@ class Secrecy:
             return (yield)
         finally:
             for plugin in session.config.pluginmanager.get_plugins():
-                if hasattr(plugin, "add_global_property") and os.path.isfile(plugin.logfile):  # type: ignore[attr-defined]
-                    _cut_from(Path(plugin.logfile))  # type: ignore[attr-defined]
+                if hasattr(plugin, "add_global_property") and os.path.isfile(plugin.logfile):
+                    _cut_from(Path(plugin.logfile))
 
 
 def _cut_from(junit: Path) -> None:

@@ -128,7 +128,8 @@ def spellings(value: str) -> set[str]:
     found = {escape(part) for part in parts for escape in _ESCAPES}
     found |= {escape(each) for each in found if len(each) < 200 for escape in _ESCAPES}
     if looks_random(value):
-        found.add(re.sub(r"\W", "_", value))  # in the name of pytest's tmp_path
+        # In the name of a test's tmp_path.
+        found |= {re.sub(r"\W", "_", each) for each in (value, as_in_id(value))}
         # HTTP's basic authentication puts a name first, which shifts the groups of three bytes.
         data = os.fsencode(value)
         found |= {base64.b64encode(data[shift:]).decode() for shift in range(3)}

@@ -11,7 +11,7 @@ from rankwise._secrets.known import Secret
 # Every _STEP characters, the next _GRAM are looked up. That meets each piece of a secret that has
 # _PIECE characters or more, at a cost that does not grow with the number of secrets.
 _GRAM, _STEP, _PIECE = 4, 3, 6
-_LONG_PIECE = 12  # a shorter one counts only beside the dots that show where text was clipped
+_LONG_PIECE = 12  # a shorter one counts only at a secret's start, or where text was clipped
 # Most logs have none of these, and are spared the slow search below.
 _HINT = re.compile(r"token(?!s|iz)|key|secret|pass(?!ed)|auth|credential|cookie|pwd|pat\b|://")
 # As in `--api-key abc`, `token=abc`, `['--api-key', 'abc']` and `{"token": "abc"}`.
@@ -103,7 +103,7 @@ def _counts(text: str, start: int, end: int, spelt: str) -> bool:
         return True
     if spelt.endswith(piece) and before.rstrip("\n").endswith(("...", "…")):
         return True
-    return len(piece) >= _LONG_PIECE and rules.looks_random(piece)
+    return (len(piece) >= _LONG_PIECE or spelt.startswith(piece)) and rules.looks_random(piece)
 
 
 def _by_context(text: str) -> Iterator[Span]:
