@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from .. import _origin, _settings
+from .. import _origin, _secrets, _settings
 from .._formats import runlog, schema
 from . import junit, scratch, shared_memory, verdict
 
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     if settings.device == "cpu" or settings.simulate:  # real devices are leased in /dev/shm
         shared_memory.separate()
     header = schema.Header(schema.now(), settings.device, simulated=settings.simulate)
-    writer = runlog.RecordWriter(records, header)
+    writer = runlog.RecordWriter(records, header, private=True)
     first_shard = int(os.environ.get("TEST_SHARD_INDEX") or 0) == 0
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, _DUMP_STACKS})
@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
         for cause in [*run.errors, *(test.causes[-1] for test in cut_short)]:
             print(f"\nrankwise: {cause.summary}\n{cause.detail}".rstrip(), file=sys.stderr)
         if record.infrastructure and (path := os.environ.get("TEST_INFRASTRUCTURE_FAILURE_FILE")):
-            why = " ".join(record.infrastructure[0].split())
+            why = " ".join(_secrets.cut(record.infrastructure[0]).split())
             Path(path).write_text(f"rankwise\n{why}\n", "utf-8", errors="backslashreplace")
         if premature_exit and (record.exit_code is not None or stopped):
             Path(premature_exit).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rankwise import _hardware
+from rankwise import _hardware, _secrets
 from rankwise._hardware.builtin.platforms import PYTORCH_PLATFORMS
 from rankwise._settings import UsageError
 
@@ -68,6 +68,8 @@ class QuarantineEntry:
 
     def means(self, inside: str) -> bool:
         """Whether this is the test whose id ends in `inside`, given that the file is right."""
+        if _secrets.LABEL.search(self.inside):  # as a report proposes it
+            return _secrets.label_id(inside) == self.inside
         if self.path:
             return inside == self.inside or inside.startswith(
                 (f"{self.inside}::", f"{self.inside}[")

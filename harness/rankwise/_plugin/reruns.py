@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import pytest
 
-from rankwise import _patches, _settings
+from rankwise import _patches, _secrets, _settings
 from rankwise._formats.schema import StoredCause
 from rankwise._plugin.keys import BUNDLE, FLAKY
 from rankwise._plugin.outcomes import cause_of, property_of
@@ -185,7 +185,7 @@ class Reruns:
             terminalreporter.line(f"{line}\n{dict(report.sections)[_FIRST_FAILURE].rstrip()}\n")
         if path := os.environ.get("TEST_WARNINGS_OUTPUT_FILE"):  # Bazel's
             with open(path, "a", encoding="utf-8", errors="backslashreplace") as warnings:
-                print(*lines, sep="\n", file=warnings)
+                print(*map(_secrets.cut, lines), sep="\n", file=warnings)
 
 
 def _end_ranks(failed: Attempt) -> bool:

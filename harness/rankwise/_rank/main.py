@@ -30,6 +30,7 @@ from rankwise._rank import bare_node, frames, hazards, points, seeds, snapshot, 
 from rankwise._rank import member as members
 from rankwise._rank.member import Member
 from rankwise._rank.tracing import outside
+from rankwise._secrets import known
 
 _THREAD_PATIENCE = 2.0  # seconds that a leaked thread gets to finish, or to fail
 
@@ -67,6 +68,7 @@ def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bo
     # Not a threading.Thread, so that a test which counts its threads does not see it.
     _thread.start_new_thread(_listen, (member, channel, commands))
     _take_over(member)
+    known.listen(lambda secret: member.note(known.TOPIC, name=secret.name, value=secret.value))
     tracing.begin_rank(spec.rank, spec.size)
     inherited = dict(vars(imports.test_module or sys))
     code: Any = 0

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from rankwise._formats import archive, runlog, schema
-from rankwise._reports import bazel_logs, junit, recorded, results
+from rankwise._reports import bazel_logs, junit, recorded, results, secrecy
 from rankwise._reports.matrix import ResultMatrix
 from rankwise._reports.results import Entry, SuiteRun
 from rankwise._settings import UsageError
@@ -24,6 +24,7 @@ def gather(paths: Collection[Path], history: Path | None = None) -> ResultMatrix
     found.add_bundles()
     if found.problems and not found.runs:
         raise UsageError("\n".join(found.problems))
+    secrecy.cut_from(found.runs)
     return ResultMatrix(found.runs, list(found.problems))
 
 

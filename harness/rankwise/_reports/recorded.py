@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -85,7 +84,7 @@ def keep(runs: Sequence[SuiteRun], folder: Path) -> None:
         path = folder / f"{run.when:%Y%m%d-%H%M%S}-{plain}-{key[:8]}.jsonl"
         partial = path.with_suffix(f".{os.getpid()}.partial")
         if _is_recorded(run):
-            shutil.copyfile(run.source, partial)
+            runlog.copy(run.source, partial)
         elif path.exists():
             continue
         else:

@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from rankwise import _secrets
+
 _HEAD, _TAIL = 8 << 10, 24 << 10  # bytes shown of one rank's output in one test
 _KEPT = 20  # folders of whole logs in the user's cache
 
@@ -82,7 +84,8 @@ class RankLog:
             if self._size() > self.start:
                 with open(self.path, "rb") as file:
                     file.seek(self.start)
-                    shutil.copyfileobj(file, copy)
+                    while lines := file.readlines(1 << 20):
+                        copy.write(os.fsencode(_secrets.cut(os.fsdecode(b"".join(lines)))))
         return str(target)
 
     def next_test(self) -> None:
@@ -105,6 +108,7 @@ def keep(
 
 def _folder_for(test: str, log_dir: str | None) -> Path:
     """A new folder for one test's logs: in `log_dir`, or else among the last few in the cache."""
+    test = _secrets.label_id(test)
     name = "".join(c if c.isascii() and (c.isalnum() or c in "-_.") else "_" for c in test)
     name = name.strip("._")[-150:] or "test"
     if log_dir is None:

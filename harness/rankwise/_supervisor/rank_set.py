@@ -16,9 +16,10 @@ from rankwise._diagnosis.verdict import Verdict
 from rankwise._events import wire
 from rankwise._events.commands import Call, Context, RankSpec, RunJob
 from rankwise._events.injection import Injected
-from rankwise._events.reports import Foreseen, StackSample, TimedOut
+from rankwise._events.reports import Foreseen, Note, StackSample, TimedOut
 from rankwise._launch.process import Launcher, Process, Readable
 from rankwise._launch.registry import ProcessRegistry
+from rankwise._secrets import known
 from rankwise._supervisor import environment, logs, stacks
 from rankwise._supervisor.injector import Injector
 from rankwise._supervisor.log_reader import LogReader
@@ -241,6 +242,9 @@ class RankSet:
         observer.relay(self.logs)
         clipped = {log.rank for log in self.logs if log.clipped} | verdict.clipped
         wanted = clipped if verdict.outcome == "failed" else set()
+        for event in watch.events:
+            if isinstance(event, Note) and event.topic == known.TOPIC:
+                known.hear(event.body)
         paths = logs.keep(self.logs, name, self.settings.log_dir, wanted)
         return Outcome(
             verdict,
