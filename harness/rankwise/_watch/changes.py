@@ -1,4 +1,4 @@
-"""Which files have been saved, and whether what was loaded is still what is on disk."""
+"""Waits for a save: of code anywhere in the project, or of anything that the last run used."""
 
 import contextlib
 import glob
@@ -6,50 +6,49 @@ import importlib.util
 import os
 import queue
 import threading
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
 import watchfiles
 
-CONFIGURATIONS = ("pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
-CONFIGURATIONS += (".pytest.toml", ".pytest.ini")  # type: ignore[assignment]
-_ENDINGS = (".py", ".so", ".pth", ".dist-info", "rankwise-quarantine.txt", *CONFIGURATIONS)
+from rankwise._bundles.opened import is_installed
+from rankwise._watch.noting import is_code
+from rankwise._watch.uses import States, differences, present
+
 _QUIET = 10  # milliseconds without a change, after which a save is taken to be whole
-
-
-def _matters(_: watchfiles.Change, path: str) -> bool:
-    return path.endswith(_ENDINGS) and not os.path.basename(path).startswith(".#")
+_POLL = 0.05  # seconds between two looks at the files that were used
+_POLL_INSTALLED = 1  # the same for installed files, of which there are thousands
+_IDLE = 20  # a pause is at least this many times as long as the look before it
 
 
 class Saves:
+    """The kernel's news of code. It is prompt, and covers what only a subprocess has read."""
+
     def __init__(self) -> None:
         self._saved: queue.SimpleQueue[set[str] | Exception] = queue.SimpleQueue()
         self._stop = threading.Event()
         self._threads: list[threading.Thread] = []
         self._folders: set[Path] = set()
 
-    def follow(self, folders: Iterable[Path], recursive: bool) -> None:
+    def follow(self, folders: Iterable[Path]) -> None:
         """From now on, also notice saves in `folders`."""
         new = {folder for folder in folders if folder.is_dir()} - self._folders
-        if recursive:
-            new = {each for each in new if not (new | self._folders) & set(each.parents)}
+        new = {each for each in new if not (new | self._folders) & set(each.parents)}
         if new:
             self._folders |= new
             ready = threading.Event()
-            self._threads.append(
-                threading.Thread(target=self._listen, args=(new, recursive, ready))
-            )
+            self._threads.append(threading.Thread(target=self._listen, args=(new, ready)))
             self._threads[-1].start()
             ready.wait()
 
-    def _listen(self, folders: set[Path], recursive: bool, ready: threading.Event) -> None:
+    def _listen(self, folders: set[Path], ready: threading.Event) -> None:
         try:
             for changes in watchfiles.watch(
                 *folders,
-                watch_filter=_matters,
+                watch_filter=lambda _, path: is_code(path),
                 step=_QUIET,
                 stop_event=self._stop,
-                recursive=recursive,
                 ignore_permission_denied=True,
                 rust_timeout=100,
                 yield_on_timeout=True,  # the first shows that it is listening
@@ -62,14 +61,31 @@ class Saves:
         finally:
             ready.set()
 
-    def next(self) -> set[str]:
-        """Wait for a save, and return all since the last call."""
+    def unused(self, known: States, seconds: float = 0) -> set[str]:
+        """Wait that long for a save. Return all since the last call that `known` cannot show."""
         saved: set[str] = set()
-        while not (saved and self._saved.empty()):
-            if isinstance(news := self._saved.get(), Exception):
-                raise news
-            saved |= news
-        return saved
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if isinstance(news := self._saved.get(timeout=0 if saved else seconds), Exception):
+                    raise news
+                saved |= news
+        return {path for path in saved if ("file", path) not in known}
+
+    def next(self, known: States) -> set[str]:
+        """Wait until something differs from `known`, or other code is saved."""
+        near = [use for use in known if not is_installed(f"{use[1]}/")]
+        pause, looked_at_all = _POLL, time.monotonic()
+        while True:
+            saved = self.unused(known, pause)
+            began = time.monotonic()
+            changed = differences(known, present(near))
+            pause = max(_POLL, _IDLE * (time.monotonic() - began))
+            if not changed and began > looked_at_all + _POLL_INSTALLED:
+                changed, looked_at_all = differences(known, present(known)), began
+            if changed and not saved:
+                saved = self.unused(known, _QUIET / 1000)  # an editor may be halfway through
+            if saved or changed:
+                return saved | changed
 
     def close(self) -> None:
         self._stop.set()
@@ -78,19 +94,9 @@ class Saves:
 
 
 def forget_bytecode(sources: Iterable[str]) -> None:
-    """Python and pytest take a file for unchanged if its length and its second are the same."""
+    """A save while a file is being compiled leaves bytecode that is newer than it, yet stale."""
     for source in (path for path in sources if path.endswith(".py")):
         folder = os.path.dirname(importlib.util.cache_from_source(source))
         for cached in Path(folder).glob(f"{glob.escape(Path(source).stem)}.*.pyc"):
             with contextlib.suppress(OSError):
                 cached.unlink()
-
-
-def state_of(path: str) -> object:
-    """Something that differs once the file has changed, or the folder's entries have."""
-    try:
-        if path.endswith(os.sep):
-            return set(os.listdir(path)) - {"__pycache__"}
-        return os.stat(path).st_mtime_ns
-    except OSError:
-        return None

@@ -2,19 +2,19 @@
 
 import os
 import sys
-from collections.abc import Collection, Generator
+from collections.abc import Callable, Collection, Generator
 from dataclasses import dataclass, field
-from types import ModuleType
 
 import pytest
 
 from rankwise import _settings
 from rankwise._bundles.opened import is_installed
-from rankwise._events.commands import Context
+from rankwise._events.commands import Call, Context
 from rankwise._launch.process import Recipe
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._launch.templates import same_imports
 from rankwise._plugin.runner import runner_of
+from rankwise._watch.noting import CONFIGURATIONS, Noter, module_files
 
 
 @dataclass
@@ -33,14 +33,16 @@ class Needs:
     code: int = 0  # pytest's
     conftest_failed: bool = False
     stale: bool = False  # whether the warm imports no longer suit, so that nothing was run
+    overtaken_by: set[str] = field(default_factory=set)  # saves, for which it gave no verdict
 
 
-def module_files() -> dict[str, str]:
-    # Not getattr: a lazy module would load.
-    modules = (
-        (name, vars(m)) for name, m in list(sys.modules.items()) if isinstance(m, ModuleType)
-    )
-    return {n: file for n, known in modules if isinstance(file := known.get("__file__"), str)}
+@dataclass(frozen=True)
+class Tracking:
+    """How a run takes part in noting which files are used."""
+
+    noter: Noter  # of the process that runs pytest
+    in_ranks: Call  # starts one in a template or a rank
+    saved_meanwhile: Callable[[], set[str]]
 
 
 class Watched:
@@ -49,6 +51,7 @@ class Watched:
     def __init__(
         self,
         registry: ProcessRegistry,
+        tracking: Tracking,
         first: Collection[str],
         warmed: tuple[Context, Collection[str]] | None,
         only_collects: bool,
@@ -56,6 +59,7 @@ class Watched:
         """`warmed` is the context of the warm imports, and the variables that they read."""
         self.needs = Needs(failed=set(first))
         self._registry, self._warmed, self._only_collects = registry, warmed, only_collects
+        self._tracking = tracking
         self._inherited = set(sys.modules)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -64,18 +68,22 @@ class Watched:
     ) -> Generator[None, None, None]:
         self.needs.root = str(early_config.rootpath)
         self.needs.early = [file for file in module_files().values() if not is_installed(file)]
+        self.needs.early += [str(early_config.rootpath / name) for name in CONFIGURATIONS]
         if early_config.inipath:
             self.needs.early.append(str(early_config.inipath))
         self.needs.conftest_failed = True
-        yield
+        with self._tracking.noter.with_absences():
+            yield
         self.needs.conftest_failed = False
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> None:
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, object, object]:
         ours = runner_of(session.config).session
-        ours.borrow(self._registry)
+        ours.borrow(self._registry, self._tracking.in_ranks)
         self.needs.settings = _settings.current()
         self.needs.roots = ours.roots(self.needs.settings)
+        with self._tracking.noter.with_absences():
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(
@@ -98,6 +106,13 @@ class Watched:
             self.needs.failed.add(report.nodeid)
         elif report.when == "setup":
             self.needs.failed.discard(report.nodeid)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self.needs.overtaken_by = self._tracking.saved_meanwhile()
+        if self.needs.overtaken_by:
+            # At this verbosity pytest leaves out its last line too.
+            session.config.option.no_summary, session.config.option.verbose = True, -2
 
     def conclude(self) -> Needs:
         new = {n: file for n, file in module_files().items() if n not in self._inherited}

@@ -16,13 +16,14 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 from unittest import mock
 
-from rankwise._events.commands import Context
+from rankwise._events.commands import Call, Context
 from rankwise._launch import imports, tree
 from rankwise._launch.process import Process, Readable
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._supervisor import session
-from rankwise._watch import changes
-from rankwise._watch.one_run import Needs, Watched, module_files
+from rankwise._watch import noting
+from rankwise._watch.one_run import Needs, Tracking, Watched
+from rankwise._watch.uses import Reruns, Uses
 
 _NEVER_WARM = ("mpi4py", "__main__", "__mp_main__")  # importing mpi4py starts MPI
 _NOT_IN_ROOTS = ("rankwise.", "torch.testing._internal")  # torch's reads variables as it loads
@@ -33,19 +34,15 @@ def _wait(source: Readable, _: Process) -> None:
 
 
 class WarmProcess:
-    def __init__(self, run_pytest: Callable[[object], int]) -> None:
+    def __init__(self, run_pytest: Callable[[object], int], reruns: Reruns) -> None:
         self.registry = ProcessRegistry(print)
         self._run_pytest = run_pytest
         self._failed: set[str] = set()
         self._context: Context | None = None  # in which the libraries were imported
-        self._loaded: dict[str, object] = {}  # the state of each file as it was read
-
-    def outdated(self) -> str | None:
-        """A file or folder that has changed since it was loaded here."""
-        return next((p for p, then in self._loaded.items() if changes.state_of(p) != then), None)
-
-    def hold(self, paths: Iterable[str]) -> None:
-        self._loaded |= {p: changes.state_of(p) for p in paths if p not in self._loaded}
+        log = self.registry.keeper.path("uses")
+        self.uses = Uses(log)
+        listen = Call(f"{noting.__name__}:listen", {"log": log, "mounts": noting.mounts()})
+        self._tracking = Tracking(listen(), listen, lambda: reruns.reasons(self.uses.review()))
 
     def run(self, only_collects: bool = False) -> Needs:
         reading, writing = os.pipe()
@@ -79,7 +76,7 @@ class WarmProcess:
                 for stream in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
             warmed = (self._context, imports.variables_read()) if self._context else None
-            plugin = Watched(self.registry, self._failed, warmed, only_collects)
+            plugin = Watched(self.registry, self._tracking, self._failed, warmed, only_collects)
             imports.disown()
             plugin.needs.code = self._run_pytest(plugin)
             atexit._run_exitfuncs()
@@ -97,7 +94,6 @@ class WarmProcess:
 
     def warm_up(self, needs: Needs) -> None:
         """Load, here and in the roots, what the latest run had to load for itself."""
-        self.hold(needs.early)
         for recipe, context in needs.roots:
             self.registry.root(recipe, context)
         libraries = [name for name in needs.libraries if not name.startswith(_NEVER_WARM)]
@@ -106,10 +102,13 @@ class WarmProcess:
             variables = {
                 n: text for n, text in self._context.environment.items() if text is not None
             }
-            with mock.patch.dict(os.environ, variables, clear=True), imports.watched():
+            with (
+                mock.patch.dict(os.environ, variables, clear=True),
+                imports.watched(),
+                self._tracking.noter.with_absences(),
+            ):
                 session.simulate_here(needs.settings)
                 _import(libraries)
-            self.hold(module_files().values())
             gc.freeze()
             # A root serves every rank, so it can hold nothing that has asked for the rank.
             if not any(name.endswith("RANK") for name in imports.variables_read()):
@@ -119,7 +118,9 @@ class WarmProcess:
         for recipe, context in needs.roots:
             self.registry.root(recipe, context).preload(self.registry.imported)
         for recipe, context in needs.roots:
-            self.registry.warm_root(recipe, context, _wait)
+            root = self.registry.warm_root(recipe, context, _wait)
+            root.process.handle.await_pid()
+            self.uses.lasting.add(root.process.handle.pid or 0)
 
 
 def _import(names: Iterable[str]) -> None:
