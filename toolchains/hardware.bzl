@@ -98,18 +98,3 @@ HARDWARE = [kind["name"] for kind in BUILT_IN]
 
 # Every local test on an accelerator inherits these. Some hosts have no other way to the driver.
 MACHINE_VARIABLES = ["LD_LIBRARY_PATH", "RANKWISE_TEST_INVENTORY"]
-
-def _to_hardware_impl(_settings, attr):
-    name = "cpu" if getattr(attr, "simulated", False) else attr.hardware
-    return {
-        "//command_line_option:platforms": str(Label("//toolchains:{}_platform".format(name))),
-        "//toolchains:torch_build": getattr(attr, "torch_build", DEFAULT_BUILD),
-    }
-
-# Builds a dependency for the rule's own `hardware` and torch, whatever the command line selects.
-# Simulated devices are on the cpu runtime, so their dependencies are built for it.
-to_hardware = transition(
-    implementation = _to_hardware_impl,
-    inputs = [],
-    outputs = ["//command_line_option:platforms", "//toolchains:torch_build"],
-)

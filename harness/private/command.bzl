@@ -1,8 +1,8 @@
 """The `rankwise` command line as a Bazel executable."""
 
 load("@rankwise_hardware//:kinds.bzl", "KINDS")
-load("//toolchains:hardware.bzl", "to_hardware")
 load("//toolchains:runtime.bzl", "RuntimeInfo")
+load("//toolchains:transition.bzl", "to_hardware")
 load(":kinds.bzl", "plugin_labels")
 load(":launcher.bzl", "LAUNCHER_ATTRS", "import_roots", "write_launcher")
 load(":py_info.bzl", "python_library")

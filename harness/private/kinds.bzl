@@ -1,7 +1,7 @@
 """What a target needs to know about the kinds of hardware, rankwise's own and added ones."""
 
 load("@rankwise_devices//:devices.bzl", "DEVICES")
-load("@rankwise_hardware//:kinds.bzl", "KINDS")
+load("@rankwise_hardware//:kinds.bzl", "BUILDS", "KINDS")
 
 visibility("private")
 
@@ -36,3 +36,24 @@ def shortage(name, need, is_locked):
         return DEVICES[name]["unfit"] if is_locked else ""
     devices = "1 device" if need == 1 else "{} devices".format(need)
     return DEVICES[name]["shortage"].replace("{need}", devices)
+
+def why_not_simulated(name, torch_build):
+    """Returns why a target cannot take part in a simulated run.
+
+    Args:
+        name: The kind of hardware.
+        torch_build: The name of the target's build of torch.
+
+    Returns:
+        The message of its failure, or nothing.
+    """
+    if name == "cpu":
+        return ""
+    if not KINDS[name]["can_simulate"]:
+        cause, cure, tag = "rankwise has no simulator for this hardware", "Run it without --config=sim", name
+    elif not [build for build in BUILDS if (build["hardware"], build["name"]) == ("cpu", torch_build)]:
+        cause = "simulated devices need a cpu build of torch named " + torch_build
+        cure, tag = "Declare one with torch_build()", "torch-" + torch_build
+    else:
+        return ""
+    return "{}: {}. {}, or leave the target out by adding -{} to --test_tag_filters.".format(name, cause, cure, tag)

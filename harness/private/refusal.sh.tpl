@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Stands in for a test target whose hardware this machine lacks.
+# Stands in for a test target that cannot run, as when this machine lacks its hardware.
 message=%%message%%
 printf '%s\n' "$message" >&2
 printf 'rankwise\n%s\n' "$message" >"${TEST_INFRASTRUCTURE_FAILURE_FILE:-/dev/null}"

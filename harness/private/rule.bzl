@@ -1,9 +1,10 @@
 """The test rule behind `distributed_suite`: one suite on one hardware."""
 
 load("@rankwise_hardware//:kinds.bzl", "KINDS")
-load("//toolchains:hardware.bzl", "DEFAULT_BUILD", "HARDWARE", "MACHINE_VARIABLES", "to_hardware")
+load("//toolchains:hardware.bzl", "DEFAULT_BUILD", "HARDWARE", "MACHINE_VARIABLES")
 load("//toolchains:requirements.bzl", "RequirementsInfo")
 load("//toolchains:runtime.bzl", "RuntimeInfo")
+load("//toolchains:transition.bzl", "to_hardware")
 load(":launcher.bzl", "LAUNCHER_ATTRS", "import_roots", "quote", "write_launcher", "write_script")
 load(":py_info.bzl", "python_library")
 
@@ -16,6 +17,23 @@ SETTINGS = {
     "RANKWISE_MAX_WORLD_SIZE": "world_size",
     "RANKWISE_WORLD_SIZE": "world_size",
 }
+
+# The runtimes are for x86-64 Linux. Starlark cannot ask which system a platform has, only whether it
+# has a given one, and a platform that names none must be accepted.
+_FOREIGN = (
+    ["os:" + name for name in "android freebsd ios netbsd none openbsd osx qnx wasi windows".split(" ")] +
+    ["cpu:" + name for name in "aarch32 aarch64 armv7 mips64 ppc riscv32 riscv64 s390x wasm32 wasm64 x86_32".split(" ")]
+)
+
+def _refusal(ctx):
+    """Returns why the target can only fail, or nothing."""
+    for foreign in ctx.attr._foreign:
+        if ctx.target_platform_has_constraint(foreign[platform_common.ConstraintValueInfo]):
+            return (
+                "rankwise's runtimes are for x86-64 Linux, but the platform {} has {}. Choose another with " +
+                "--platforms, or leave this suite out on that one with `target_compatible_with`."
+            ).format(ctx.fragments.platform.platform, foreign.label)
+    return "" if ctx.attr.runtime else ctx.attr.shortage
 
 def _rerun_command(ctx):
     label = str(ctx.label) if ctx.label.workspace_name else str(ctx.label).lstrip("@")
@@ -105,8 +123,9 @@ def _environment(ctx):
     return environment
 
 def _distributed_test_impl(ctx):
-    if not ctx.attr.runtime:
-        script = write_script(ctx, ctx.file._refusal, {"message": quote(ctx.attr.shortage)})
+    refusal = _refusal(ctx)
+    if refusal:
+        script = write_script(ctx, ctx.file._refusal, {"message": quote(refusal)})
         return [DefaultInfo(executable = script)]
     if not ctx.files.srcs:
         fail("srcs holds no files; list the test files")
@@ -143,6 +162,7 @@ def _distributed_test_impl(ctx):
 distributed_test = rule(
     implementation = _distributed_test_impl,
     test = True,
+    fragments = ["platform"],
     attrs = LAUNCHER_ATTRS | {
         "adopt": attr.bool(),
         "checks": attr.string(),
@@ -175,6 +195,7 @@ distributed_test = rule(
         ),
         "torch_build": attr.string(default = DEFAULT_BUILD),
         "world_size": attr.int(mandatory = True),
+        "_foreign": attr.label_list(default = [Label("@platforms//" + name) for name in _FOREIGN]),
         "_locks": attr.label_list(
             default = [Label("//third_party:locks/{}.json".format(kind)) for kind in HARDWARE],
             allow_files = True,

@@ -1,9 +1,9 @@
 """The macro that fans one declaration out to a test target for each hardware and torch."""
 
-load("@rankwise_hardware//:kinds.bzl", "BUILDS", "KINDS")
+load("@rankwise_hardware//:kinds.bzl", "BUILDS")
 load("//toolchains:hardware.bzl", "DEFAULT_BUILD")
 load("//toolchains:pools.bzl", "test_properties", "without_routing")
-load(":kinds.bzl", "plugin_labels", "reserved_cpus", "shortage")
+load(":kinds.bzl", "plugin_labels", "reserved_cpus", "shortage", "why_not_simulated")
 load(":lock.bzl", "requirements_lock")
 load(":problems.bzl", "find_problem", "model_request")
 load(":rule.bzl", "distributed_test")
@@ -97,11 +97,11 @@ def distributed_suite(
         )
     reserves_cpus = [tag for tag in tags if tag.startswith(("cpu:", "resources:cpu:"))]
     compatible_with = kwargs.pop("target_compatible_with", [])
-    built_for_cpus = [build["name"] for build in BUILDS if build["hardware"] == "cpu"]
     for build in [build for build in builds if build["hardware"] in hardware]:
         kind, is_default = build["hardware"], build["name"] == DEFAULT_BUILD
-        simulates = can_simulate and KINDS[kind]["can_simulate"] and build["name"] in built_for_cpus
-        left_out = kind != "cpu" and not simulates
+        left_out = kind != "cpu" and not can_simulate
+        no_simulation = "" if left_out else why_not_simulated(kind, build["name"])
+        simulates = kind != "cpu" and not left_out and not no_simulation
         model = model_request(device_model.get(kind, ""))
         properties = test_properties(kind, world_size, pool.get(kind), model) | exec_properties
         on_cpus = test_properties("cpu", world_size, pool.get("cpu")) | without_routing(exec_properties)
@@ -129,17 +129,28 @@ def distributed_suite(
             tags = tags + reservation + [kind, "torch-" + build["name"]],
             remote = select({_IS_REMOTE: True, "//conditions:default": False}),
             simulated = _if_simulated(simulates, False),
-            target_compatible_with = compatible_with + _if_simulated([_REAL_DEVICES] if left_out else [], []),
+            target_compatible_with = _without_hardware(compatible_with, kind) + _if_simulated([_REAL_DEVICES] if left_out else [], []),
             support = _if_simulated([_SIMULATOR] if simulates else [], []) + plugin_labels(kind),
-            runtime = _unless_lacking(lack, [_RUNTIME]),
-            installed = _unless_lacking(lack, [_REQUIREMENTS] if requirements else []),
-            shortage = lack,
+            runtime = _unless_lacking(lack, no_simulation, [_RUNTIME]),
+            installed = _unless_lacking(lack, no_simulation, [_REQUIREMENTS] if requirements else []),
+            shortage = _if_simulated(no_simulation, lack),
             **kwargs
         )
 
-def _unless_lacking(lack, labels):
+def _without_hardware(constraints, kind):
+    """A target has its own hardware, but Bazel would look for it on the command line and skip the target."""
+    if type(constraints) != "list":
+        return constraints
+    own = Label("//toolchains:" + kind)
+    return [each for each in constraints if native.package_relative_label(each) != own]
+
+def _unless_lacking(lack, no_simulation, labels):
     """A target that cannot run must not depend on a runtime, or Bazel would fetch it first."""
-    return select({_NEEDS_LOCAL_DEVICES: [] if lack else labels, "//conditions:default": labels})
+    return select({
+        _IS_SIMULATED: [] if no_simulation else labels,
+        _NEEDS_LOCAL_DEVICES: [] if lack else labels,
+        "//conditions:default": labels,
+    })
 
 def _if_simulated(then, otherwise):
     if then == otherwise:
