@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import re
 import signal
 from contextlib import ExitStack
+from pathlib import Path
 from types import FrameType
 
 import pytest
@@ -18,7 +20,9 @@ from .._settings import Settings
 from . import lcov, scratch
 from .plugin import BazelPlugin
 
-_CONFIGURATIONS = ("pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+_OWN_CONFIGURATIONS = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
+_SHARED_CONFIGURATIONS = ("pyproject.toml", "tox.ini", "setup.cfg")  # with a section for pytest
+_SECTION = re.compile(rb"^\s*\[\s*(tool[.:])?pytest\b", re.MULTILINE)
 
 
 def run(writer: RecordWriter, settings: Settings, sources: list[str], arguments: list[str]) -> int:
@@ -39,12 +43,27 @@ def run(writer: RecordWriter, settings: Settings, sources: list[str], arguments:
         stack.enter_context(lcov.measuring())
         plugin = BazelPlugin(writer, sources)
         _stop_on_sigterm(writer, plugin)
-        return int(pytest.main([*_options(), *sources, *arguments], plugins=[plugin]))
+        return int(pytest.main([*_options(sources), *sources, *arguments], plugins=[plugin]))
 
 
-def _options() -> list[str]:
-    # Left to search, pytest would climb out of the runfiles and obey a file that Bazel ignores.
-    configuration = next(filter(os.path.isfile, _CONFIGURATIONS), os.devnull)
+def _configuration(sources: list[str]) -> str:
+    """The file that plain pytest would obey, if it is among the runfiles.
+
+    Left to search, pytest would climb out of the runfiles and obey a file that Bazel ignores.
+    """
+    common = Path(os.path.commonpath([os.path.dirname(source) for source in sources] or [""]))
+    for folder in (common, *common.parents):
+        for name in (*_OWN_CONFIGURATIONS, *_SHARED_CONFIGURATIONS):
+            path = folder / name
+            if path.is_file() and (
+                name in _OWN_CONFIGURATIONS or _SECTION.search(path.read_bytes())
+            ):
+                return str(path)
+    return next(filter(os.path.isfile, _SHARED_CONFIGURATIONS), os.devnull)
+
+
+def _options(sources: list[str]) -> list[str]:
+    configuration = _configuration(sources)
     here = os.getcwd()
     options = ["-p", "rankwise._plugin", "-p", "no:cacheprovider", "-c", configuration]
     options += [f"--rootdir={here}", f"--confcutdir={here}", "-v", "-ra"]
