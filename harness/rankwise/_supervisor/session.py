@@ -110,9 +110,13 @@ class Session:
         for recipe, context in self.roots(settings):
             self._processes().root(recipe, context)
 
-    def borrow(self, registry: ProcessRegistry) -> None:
-        """Use the warm processes of the process that this one was forked from."""
+    def borrow(self, registry: ProcessRegistry, setup: Call) -> None:
+        """Use the warm processes of the process that this one was forked from.
+
+        Every template and fresh rank calls `setup` before it imports a test.
+        """
         self.close()
+        self._base = (setup, *self._base)
         registry.borrow(self._observer.notify)
         self._registry = registry
 
