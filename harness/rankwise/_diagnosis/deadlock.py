@@ -46,7 +46,8 @@ class WaitGraph:
             ranks = peers if operation.peer is None else frozenset([operation.peer])
         else:
             ranks = frozenset()
-        return Lack(ranks, bool(ranks) and operation.kind == "recv" and operation.peer is None)
+        any_one = operation.any_one or (operation.kind == "recv" and operation.peer is None)
+        return Lack(ranks, bool(ranks) and any_one)
 
     def stuck(self, size: int, patient: bool = False) -> set[int]:
         """With `patient`, as if no wait had a timeout."""

@@ -24,7 +24,7 @@ def unmatched(matches: Iterable[Match], wildcards: Collection[LoggedCall]) -> li
         call = match.calls[0]
         if call.signature.kind == "send" and spare.get(_address(call)):
             spare[_address(call)].pop()
-        elif call.signature.name != "init_process_group":
+        else:
             found.append(match)
     return found + [Match(None, recv.ends, [recv]) for recvs in spare.values() for recv in recvs]
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from rankwise._diagnosis import comparison, leftovers
 from rankwise._diagnosis.group_order import GroupOrder
 from rankwise._diagnosis.matching import MESSAGES, LoggedCall, Match, Matcher, channel
+from rankwise._diagnosis.numbering import Numbering
 from rankwise._events.findings import CURES, Checked, CheckFinding
 from rankwise._events.operation_log import UNCHECKED
 from rankwise._events.ring import Entry, Moment
@@ -22,6 +23,14 @@ _ISSUE, _ACCEPT, _WAIT, _DONE = map(int, (Moment.ISSUE, Moment.ACCEPT, Moment.WA
 Key = tuple[int, int]  # a rank, and a serial of its log
 
 
+def _with_outsiders(call: LoggedCall) -> CheckFinding:
+    signature = call.signature
+    text = (
+        f"uses group {signature.group}, not all of whose members are known to be ranks of this test"
+    )
+    return CheckFinding(UNCHECKED, (call.rank,), call.at, text)
+
+
 class WorldLog:
     def __init__(self, size: int) -> None:
         self._size = size
@@ -30,7 +39,7 @@ class WorldLog:
         self.latest: dict[int, LoggedCall] = {}
         self._unsure: set[Hashable] = set()  # where those leave in doubt which send a recv got
         self._closed: set[tuple[int, Hashable]] = set()
-        self._renumbered = False
+        self.numbering = Numbering(size)
         self._wrong: list[Match] = []
         self._failed: list[Match] = []
         self.begin_test("default", ())
@@ -59,6 +68,9 @@ class WorldLog:
 
     def read(self, entries: Iterable[Entry]) -> None:
         """`entries` are those of all ranks, in the order of their times."""
+        self._read(self.numbering.translate(entries))
+
+    def _read(self, entries: Iterable[Entry]) -> None:
         for at, rank, moment, serial, number, tag, data in entries:
             if moment == _ISSUE:
                 self._issue(LoggedCall(rank, data, number, tag, at, serial))
@@ -78,8 +90,6 @@ class WorldLog:
                 self._note(CheckFinding(data[0], (rank,), at, data[1], data[2]))
             elif moment == Moment.CLOSE:
                 self._closed.add((rank, data))
-            elif moment == Moment.RENUMBERED:
-                self._renumbered = True
         self._replay(final=False)
 
     def _replay(self, final: bool) -> None:
@@ -91,7 +101,11 @@ class WorldLog:
         signature, key = call.signature, (call.rank, call.serial)
         self.latest[call.rank] = call
         ranks = signature.ranks
-        if self._renumbered or not signature.backend or len(ranks) < 2 or max(ranks) >= self._size:
+        if not signature.backend or len(ranks) < 2:
+            return
+        if max(ranks) >= self._size:
+            if signature.kind != "join":
+                self._note(_with_outsiders(call))
             return
         if signature.kind in MESSAGES:
             if signature.kind == "recv" and self._wildcards_of(call):
@@ -149,7 +163,7 @@ class WorldLog:
             text = f"calls {call.located()} with a tensor that is not contiguous"
             self._note(CheckFinding("non-contiguous", key[:1], call.at, text, signature.site.line))
         if match is not None:
-            if self._checking and signature.kind == "collective" and not signature.site.thread:
+            if self._checking and signature.kind == "collective":
                 self._orders[signature.backend].add(match, call)
             self._count(match)
 
@@ -158,7 +172,15 @@ class WorldLog:
         if match.accepted < len(match.parties) or match in self._wrong or match in self._failed:
             return
         self._forget(match)
-        if self._checking and not comparison.is_plain(match) and not self._is_unsure(match):
+        if not self._checking or comparison.is_plain(match):
+            return
+        if self._is_unsure(match):
+            if any(comparison.errors(match)) or any(comparison.hazards(match)):
+                recv = min(match.calls, key=lambda call: call.signature.kind)
+                text = "has several recvs open, one from any rank, so its messages cannot be paired"
+                where = recv.signature.site.line
+                self._note(CheckFinding(UNCHECKED, (recv.rank,), recv.at, text, where))
+        else:
             for difference in comparison.hazards(match):
                 known = self._hazards.get((difference.name, difference.odd[0].signature.site.line))
                 if known is None and not any(comparison.errors(match)):
@@ -191,6 +213,7 @@ class WorldLog:
 
     def _source(self, key: Key, number: int, source: int) -> None:
         if call := self._wildcards.pop(key, None):
+            source = self.numbering.source(call.rank, call.signature.group, source)
             call.signature, call.number = call.signature._replace(peer=source), number
             self._count(self._enter(call))
 
@@ -211,18 +234,22 @@ class WorldLog:
     def explain(self, snapshot: Snapshot) -> Snapshot:
         """Add what each wait lacks. The logs must have been read since the snapshot was taken."""
 
-        def explained(operation: Operation) -> Operation:
-            if operation.lacks is not None or not operation.numbered:
+        def explained(logged: Operation) -> Operation | None:
+            operation = self.numbering.operation(snapshot.rank, logged)
+            if operation is None or operation.lacks is not None or not operation.numbered:
                 return operation
             return replace(operation, lacks=self._lacks(snapshot.rank, operation))
 
-        waits = (replace(w, operations=tuple(map(explained, w.operations))) for w in snapshot.waits)
-        return replace(snapshot, waits=tuple(waits))
+        waits = []
+        for wait in snapshot.waits:
+            operations = tuple(filter(None, map(explained, wait.operations)))
+            if len(operations) == len(wait.operations):
+                waits.append(replace(wait, operations=operations))
+        busy = snapshot.busy or len(waits) < len(snapshot.waits)  # an outsider may end that wait
+        return replace(snapshot, waits=tuple(waits), busy=busy)
 
     def _lacks(self, rank: int, operation: Operation) -> tuple[int, ...]:
         key = rank, operation.serial
-        if self._renumbered:
-            return ()
         if recv := self._wildcards.get(key):
             sends = (c for c, m in self._calls.values() if c.signature.kind == "send" and m.absent)
             if any(recv in self._wildcards_of(send) for send in sends):
@@ -246,7 +273,9 @@ class WorldLog:
             if where not in seen and (difference := self._error(match)):
                 seen.add(where)
                 found = comparison.finding(difference, match)
-                yield replace(found, raised=found.raised or self._out_of_step(match))
+                legend = self.numbering.legend(match.calls[0].signature.epoch)
+                table = "\n\n".join(filter(None, (found.table, legend)))
+                yield replace(found, table=table, raised=found.raised or self._out_of_step(match))
 
     def _out_of_step(self, match: Match) -> tuple[str, ...]:
         """The errors of an earlier call on this group that only some of its members gave up on."""
@@ -260,14 +289,21 @@ class WorldLog:
         return ()
 
     def oldest_unmatched(self) -> str:
-        return leftovers.oldest(list(self._matcher.open.values()))
+        oldest = leftovers.oldest(list(self._matcher.open.values()))
+        return oldest or self.numbering.oldest_unfilled()
 
     def conclude(self, finished: bool) -> Checked:
         """`finished` says that every rank is through with the test."""
+        if finished:
+            self._read(self.numbering.release())
         self._replay(final=True)
         mismatches, loose_ends = list(self.mismatches()), []
         hazards = self._hazards.copy()  # a thread may yet catch up with what is added here
-        if finished and not self._renumbered:
+        for at, rank, _, serial, number, tag, signature in self.numbering.held():
+            self._add(
+                hazards, _with_outsiders(LoggedCall(rank, signature, number, tag, at, serial))
+            )
+        if finished:
             unmatched = leftovers.unmatched(self._matcher.open.values(), self._wildcards.values())
             loose_ends = leftovers.loose_ends(unmatched, self._closed)
             troubled = {call.group for match in self._failed for call in match.calls}

@@ -9,13 +9,16 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
-from typing import Any
+from typing import Any, Literal
 
 from rankwise._events import signatures
 from rankwise._events.ring import Moment, RingWriter
 from rankwise._events.signatures import Signature, Site
 from rankwise._events.status_page import StatusPage
 from rankwise._events.waits import Group, Kind, Operation
+
+# A host's backend honours tags, and a wait for its work blocks the thread. A device's does neither.
+Habits = Literal["host", "device", "unknown"]
 
 UNCHECKED = "unchecked"  # the name of a finding that accuses nobody, and says what went unseen
 
@@ -52,8 +55,8 @@ os.register_at_fork(after_in_child=_disown)
 class GroupLog:
     """Numbers what this rank issues on one backend of one group."""
 
-    def __init__(self, group: Group, backend: str, epoch: int = 0) -> None:
-        self.group, self.backend, self.epoch = group, backend, epoch
+    def __init__(self, group: Group, backend: str, epoch: int = 0, habits: Habits = "host") -> None:
+        self.group, self.backend, self.epoch, self.habits = group, backend, epoch, habits
         self._collectives = 0
         self._messages: Counter[tuple[str, int | None, int]] = Counter()
 

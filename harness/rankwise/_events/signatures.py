@@ -33,6 +33,16 @@ class Site(NamedTuple):
     handling: str = ""  # the exception that is on its way out
 
 
+class Seat(NamedTuple):
+    """A rank's place in a world, whose members the test numbers as it likes."""
+
+    group: str  # empty for the default group and its subgroups
+    address: str | None  # the same for all members; None if no other rank can be found there
+    size: int
+    number: int
+    leaves: bool = False  # the rank failed to join, and gives the seat up
+
+
 class Signature(NamedTuple):
     """All ranks in it are global ranks. The calls of a loop share one, so it is logged once."""
 

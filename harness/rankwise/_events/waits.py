@@ -37,6 +37,7 @@ class Operation(Record):
     numbered: bool = False  # whether its peers give it the same number, as the logs need
     serial: int = 0  # its place in its rank's log, if it is there
     where: str = ""
+    any_one: bool = False  # one of the ranks that it lacks may be enough
 
 
 @dataclass(frozen=True)

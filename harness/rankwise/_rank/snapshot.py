@@ -72,6 +72,8 @@ def take(rank: int, round: int, main_is_idle: bool, on_cpu: bool) -> Snapshot:
             polling.append(thread)
             # A child may set the key, and so may a parent that is not waiting for the verdict.
             busy = busy or outside.parent_takes_part or threads.has_children()
+        elif operation and operation.name == "init_process_group":
+            busy = busy or threads.has_children()  # a child may be the member that it lacks
         where = frames.source_line(frame, thread) or wait.operations[0].where
         waits.append(replace(wait, where=where, handling=_in_flight(handling.get(thread))))
     busy = busy or (consumers and not waits and not main_is_idle)  # C++ may be about to feed them

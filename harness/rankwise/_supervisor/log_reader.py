@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rankwise._diagnosis import blame, deadlock
 from rankwise._diagnosis.world_log import WorldLog
-from rankwise._events.ring import RingReader
+from rankwise._events.ring import Entry, RingReader
 from rankwise._events.waits import Snapshot
 
 # Both in seconds.
@@ -16,14 +16,18 @@ _TIME = operator.itemgetter(0)
 
 class LogReader:
     def __init__(self, stems: Sequence[str]) -> None:
-        self.rings = [RingReader(rank, stem) for rank, stem in enumerate(stems)]
+        self._rings = [RingReader(rank, stem) for rank, stem in enumerate(stems)]
         self.world = WorldLog(len(stems))
         self.mismatch_seen: float | None = None
 
     def read(self) -> None:
-        if entries := [entry for ring in self.rings for entry in ring.read()]:
+        if entries := [entry for ring in self._rings for entry in ring.read()]:
             entries.sort(key=_TIME)
             self.world.read(entries)
+
+    def recent(self, rank: int) -> list[Entry]:
+        """The end of the rank's log, in the harness's numbers."""
+        return list(self.world.numbering.in_hindsight(rank, self._rings[rank].recent))
 
     def latest(self, rank: int) -> str:
         """The last communication that the rank began, in words."""
@@ -58,5 +62,5 @@ class LogReader:
         return next(mismatches, "") or self.world.oldest_unmatched()
 
     def close(self) -> None:
-        for ring in self.rings:
+        for ring in self._rings:
             ring.close()

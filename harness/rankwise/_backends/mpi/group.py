@@ -44,6 +44,8 @@ def _by_rank(parts_of_each: Sequence[Parts]) -> Parts:
 
 
 class ProcessGroupMPI4Py(dist.ProcessGroup):
+    logs_its_calls = True  # or tracing would enter each of them a second time
+
     def __init__(self, group: Group, timeout: timedelta) -> None:
         self._mpi = Communicator(group, timeout)
         super().__init__(self._mpi.rank, self._mpi.size)  # type: ignore[call-arg]
@@ -143,6 +145,11 @@ class ProcessGroupMPI4Py(dist.ProcessGroup):
         root = _root(opts, root)
         parts = self._listed(outputs) if self.rank() == root else []
         return self._mpi.gather(parts, _one(inputs), root, opts)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> MPIWork:
+        root = _root(opts, None)
+        parts = self._shares(output, input) if self.rank() == root else []
+        return self._mpi.gather(parts, [input], root, opts).yielding([output])
 
     def scatter(
         self, outputs: OneTensor, inputs: Any, opts: Any = None, root: int | None = None

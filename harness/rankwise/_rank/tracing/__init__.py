@@ -1,4 +1,4 @@
-"""Enters the communication of torch's native process groups in the operation log."""
+"""Enters the communication of torch's process groups in the operation log."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from rankwise._events import operation_log
 from rankwise._events.waits import describe
 from rankwise._rank import frames
-from rankwise._rank.tracing import calls, groups, outside, works
+from rankwise._rank.tracing import calls, groups, outside, seats, takers, works
 
 
 @functools.cache
@@ -14,12 +14,14 @@ def install() -> None:
     operation_log.locate = frames.site
     groups.install()
     calls.install()
+    takers.install()
     works.install()
     outside.install()
 
 
 def begin_rank(rank: int, size: int) -> None:
-    groups.rank, groups.size = rank, size
+    seats.begin_rank(rank, size)
+    takers.find_classes()  # the test's imports may have brought more
 
 
 def end_test(report: Callable[[BaseException, str], None]) -> None:

@@ -8,7 +8,7 @@ Dispatch modes and tensor subclasses are dealt with by then, so only real traffi
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,32 +22,15 @@ from rankwise._events.signatures import Layout, Signature
 from rankwise._events.waits import Operation
 from rankwise._rank import frames
 from rankwise._rank.tracing import groups, operators, works
-from rankwise._rank.tracing.methods import C10D, Method, patch, seconds
-from rankwise._rank.tracing.operators import OPERATORS, Operator, flatten
+from rankwise._rank.tracing.methods import C10D, Method, patch
+from rankwise._rank.tracing.operators import METHODS, NO_SPLITS, OPERATORS, Operator, flatten
 
 __tracebackhide__ = True
 
 _KEY = torch._C.DispatchKey.BackendSelect
 _BELOW = torch._C._dispatch_keyset_full_after(_KEY)
 _META = torch._C.DispatchKey.Meta
-_REDUCTIONS = {op.value: name for name, op in c10d.ReduceOp.RedOpType.__members__.items()}
-_NO_SPLITS = ((), ())
-_BACKEND_METHODS = {
-    "all_gather": ("allgather", "_allgather_base", "allgather_coalesced", "all_gather_single"),
-    "all_reduce": ("allreduce", "allreduce_coalesced"),
-    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
-    "reduce_scatter": ("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single"),
-    "recv": ("recv", "recv_anysource"),
-    **{name: (name,) for name in ("barrier", "monitored_barrier", "send")},
-    **{name: (name,) for name in ("broadcast", "gather", "reduce", "scatter")},
-}
-_GROUP_METHODS = (
-    *(method for methods in _BACKEND_METHODS.values() for method in methods),
-    "allgather_into_tensor_coalesced",
-    "all_gather_single_coalesced",
-    "reduce_scatter_tensor_coalesced",
-    "reduce_scatter_single_coalesced",
-)
+REDUCTIONS = {op.value: name for name, op in c10d.ReduceOp.RedOpType.__members__.items()}
 
 
 class _Caller(threading.local):
@@ -56,6 +39,7 @@ class _Caller(threading.local):
     arguments: tuple[Any, ...] | None = None  # of the method, if Python called one
     work: Any = None  # kept so that pybind11 hands the method's caller this very object
     coalesced: list[Operation] | None = None
+    within: tuple[GroupLog | None, ...] = ()
 
 
 _caller = _Caller()
@@ -63,7 +47,7 @@ _libraries: list[torch.library.Library] = []
 _layouts: dict[tuple[Any, ...], Layout] = {}
 
 
-def _layout(tensor: torch.Tensor) -> Layout:
+def layout_of(tensor: torch.Tensor) -> Layout:
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
         return signatures.layout(tensor)
     key = tensor.dtype, tensor.shape
@@ -77,35 +61,118 @@ def _layout(tensor: torch.Tensor) -> Layout:
 def _reduction(arguments: tuple[Any, ...] | None, boxed: Any) -> str:
     """From the options if Python passed some, as that is ten times quicker."""
     if arguments and (op := getattr(arguments[-1], "reduceOp", None)) is not None:
-        return _REDUCTIONS.get(int(op.op), "")
+        return REDUCTIONS.get(int(op.op), "")
     if boxed is None or not boxed._has_method("op"):
         return ""
-    return _REDUCTIONS.get(boxed._get_method("op")(), "")
+    return REDUCTIONS.get(boxed._get_method("op")(), "")
+
+
+@contextlib.contextmanager
+def within(group_log: GroupLog | None) -> Iterator[None]:
+    """While a backend of unknown habits has the call, further calls are its way to serve it."""
+    outer = _caller.within
+    _caller.within = (*outer, group_log)
+    try:
+        yield
+    finally:
+        _caller.within = outer
+
+
+def is_within(group_log: GroupLog) -> bool:
+    return group_log in _caller.within
 
 
 def _run(
     group_log: GroupLog, signature: Signature, tag: int, call: Callable[[], Any]
 ) -> tuple[Operation, Any]:
-    if tag and group_log.backend not in groups.HOST_BACKENDS:
+    habits = group_log.habits
+    if tag and habits == "device":
         signature, tag = signature._replace(ignored_tag=tag), 0
     operation = group_log.issue(signature, tag)
-    if signature.name == "monitored_barrier":  # it has no work: the call itself waits
-        operation_log.accept(operation)
+    if signature.name == "monitored_barrier" and habits != "unknown":
+        operation_log.accept(operation)  # it has no work: the call itself waits
         with operation_log.waiting(operation):
             return operation, call()
     try:
-        return operation, call()
+        if habits != "unknown":
+            return operation, call()
+        with within(group_log):
+            return operation, call()
     except BaseException as error:
-        # An accelerator's backend may communicate inside the call, and then the call has counted.
-        if (
-            isinstance(error, torch.distributed.DistError)
-            and group_log.backend not in groups.HOST_BACKENDS
-        ):
+        # Other backends may communicate inside the call, and then the call has counted.
+        if isinstance(error, torch.distributed.DistError) and habits != "host":
             operation_log.accept(operation)
             operation_log.fail(operation, error, seen=True)
         else:
             group_log.refuse(operation)
         raise
+
+
+def trace(
+    group_log: GroupLog,
+    signature: Signature,
+    tag: int,
+    call: Callable[[], Any],
+    arguments: tuple[Any, ...] | None,
+    reads: list[Any],
+    writes: list[Any],
+    boxed: bool,
+) -> Any:
+    """`arguments` are the method's, if Python called one. `reads` leaves out what is written."""
+    is_async = not arguments or getattr(arguments[-1], "asyncOp", True)
+    if group_log.habits == "unknown":
+        return _trace_unknown(group_log, signature, tag, call, bool(arguments and is_async))
+    if _caller.within:  # the outer backend hands the work on, perhaps to C++, whose wait is unseen
+        signature = signature._replace(site=signature.site._replace(direct=False, comparable=False))
+    watch = operation_log.watch if signature.site.direct and is_async else None
+    if watch is None:
+        inspect = None
+        operation, result = _run(group_log, signature, tag, call)
+    else:
+        # A functional collective's result is its own, and is waited for before any use.
+        inspect = watch(signature, reads, writes if arguments else [])
+        # gloo's threads inherit this, so that their copies do not pass for the test's writes.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            operation, result = _run(group_log, signature, tag, call)
+    work = result
+    if boxed and result is not None:
+        work = c10d.Work.unbox(result[-1] if type(result) is tuple else result)
+    _follow(group_log, signature, operation, work, arguments is not None, writes or reads)
+    if boxed and arguments is not None:
+        _caller.work = work
+    if inspect is not None and work is not None and _caller.coalesced is None:
+        operation_log.inspections[operation.serial] = inspect
+    return result
+
+
+def _trace_unknown(
+    group_log: GroupLog, signature: Signature, tag: int, call: Callable[[], Any], is_async: bool
+) -> Any:
+    """The call is compared, but its work is not followed.
+
+    The work may end with no peer's help, so a thread that waits for it must count as running. And
+    the backend may write to the tensors just as a test would.
+    """
+    operation, result = _run(group_log, signature, tag, call)
+    operation_log.accept(operation)
+    site = signature.site
+    if is_async and site.direct and site.via not in ("send", "recv", "monitored_barrier"):
+        operation_log.unchecked(
+            f"has async work on {group_log.backend}, a backend whose habits are unknown: the calls "
+            "are compared, but a missing wait() or a write before it would not be seen"
+        )
+    return result
+
+
+def _unknown_kernel(name: str) -> Method:
+    redispatch = _patches.get(f"torch:ops.c10d.{name}").default._handle.redispatch_boxed
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not keys.has(_META):
+            operation_log.unchecked(f"calls c10d::{name}, an operator that rankwise does not know")
+        return redispatch(keys & _BELOW, *args, **kwargs)
+
+    return kernel
 
 
 def _kernel(name: str, operator: Operator) -> Method:
@@ -128,12 +195,12 @@ def _kernel(name: str, operator: Operator) -> Method:
                 process_group = c10d.ProcessGroup.unbox(args[group_at])
                 group_log = groups.log_of(process_group, tensors[0].device)
             if group_log is not None:
-                read = tuple(map(_layout, reads))
-                written = read if writes is reads else tuple(map(_layout, writes))
-        if group_log is None:
+                read = tuple(map(layout_of, reads))
+                written = read if writes is reads else tuple(map(layout_of, writes))
+        if group_log is None or group_log in _caller.within:
             return redispatch(keys, *args)
         milliseconds = args[timeout_at] if timeout_at < len(args) else 0
-        splits = _NO_SPLITS
+        splits = NO_SPLITS
         if splits_at is not None:
             splits = tuple(args[splits_at]), tuple(args[splits_at + 1])
         signature = operators.signature(
@@ -148,24 +215,9 @@ def _kernel(name: str, operator: Operator) -> Method:
             frames.site(),
         )
         tag = 0 if tag_at is None else args[tag_at]
-        watch = operation_log.watch if signature.site.direct else None
-        if watch is None or (arguments and not getattr(arguments[-1], "asyncOp", True)):
-            inspect = None
-            operation, result = _run(group_log, signature, tag, lambda: redispatch(keys, *args))
-        else:
-            # A functional collective's result is its own, and is waited for before any use.
-            inspect = watch(
-                signature, [] if writes is reads else reads, writes if arguments else []
-            )
-            # gloo's threads inherit this, so that their copies do not pass for the test's writes.
-            with torch._C._AutoDispatchBelowADInplaceOrView():
-                operation, result = _run(group_log, signature, tag, lambda: redispatch(keys, *args))
-        if result is not None:
-            work = c10d.Work.unbox(result[-1] if type(result) is tuple else result)
-            _follow(group_log, signature, operation, work, arguments is not None, writes or reads)
-            if inspect is not None and work is not None and _caller.coalesced is None:
-                operation_log.inspections[operation.serial] = inspect
-        return result
+        call = functools.partial(redispatch, keys, *args)
+        only_read = [] if writes is reads else reads
+        return trace(group_log, signature, tag, call, arguments, only_read, writes, boxed=True)
 
     return kernel
 
@@ -187,23 +239,23 @@ def _follow(
     operation_log.accept(operation, is_users and work is not None and coalesced is None)
     if work is None:
         return
-    held = collective and group_log.backend in groups.HOST_BACKENDS
-    handle = works.TracedWork(group_log, operation, by_python, seen=not (by_python or is_users))
+    held = collective and group_log.habits == "host"
+    seen = bool(_caller.within) or not (by_python or is_users)
+    handle = works.TracedWork(group_log, operation, by_python, seen)
     works.follow(work, handle, held, results if functional or works.inputs_may_fly() else ())
-    if by_python:
-        _caller.work = work
 
 
-def _wait_tensor() -> Method:
-    overload = _patches.get("torch:ops._c10d_functional.wait_tensor").default
+def _wait_tensors(name: str) -> Method:
+    overload = _patches.get(f"torch:ops._c10d_functional.{name}").default
     redispatch = overload._handle.redispatch_boxed
 
-    def kernel(keys: Any, tensor: torch.Tensor) -> Any:
-        handles = [] if keys.has(_META) else works.writing(tensor)
+    def kernel(keys: Any, tensors: Any) -> Any:
+        awaited = [] if keys.has(_META) else flatten(tensors)
         with contextlib.ExitStack() as waits:
-            for handle in handles:
-                waits.enter_context(handle.awaited())
-            return redispatch(keys & _BELOW, tensor)
+            for tensor in awaited:
+                for handle in works.writing(tensor):
+                    waits.enter_context(handle.awaited())
+            return redispatch(keys & _BELOW, tensors)
 
     return kernel
 
@@ -241,56 +293,24 @@ def _end_coalescing(end: Method) -> Method:
     return traced
 
 
-def _backend_method(name: str, issue: Method) -> Method:
-    """A call that goes round the operators. Its many overloads say less, but it keeps its turn."""
-
-    def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
-        group_log = groups.log_of_backend(self)
-        if group_log is None:
-            return issue(self, *args, **kwargs)
-        given = (*args, *kwargs.values())
-        numbers = [each for each in given if type(each) is int]
-        tag, peer, options = 0, None, given[-1] if given else None
-        if name in ("send", "recv") and numbers:
-            tag = kwargs.get("tag", numbers[-1])
-            numbers.remove(tag)
-        if name in ("send", "recv", "broadcast", "reduce", "gather", "scatter"):
-            peer = getattr(options, "rootRank", numbers[0] if numbers else None)
-        tensors = flatten(given[0]) if name in ("send", "recv", "all_reduce", "broadcast") else []
-        with torch._C.DisableTorchFunction():
-            layouts = tuple(_layout(each) for each in tensors if isinstance(each, torch.Tensor))
-        signature = operators.signature(
-            group_log,
-            Operator(name, None, None),
-            layouts,
-            layouts,
-            _NO_SPLITS,
-            peer,
-            _reduction(given, None),
-            seconds(getattr(options, "timeout", given[0] if given else None)),
-            frames.site(),
-        )
-        operation, work = _run(group_log, signature, tag, lambda: issue(self, *args, **kwargs))
-        if work is not None:
-            _follow(group_log, signature, operation, work, True, [])
-            _caller.work = None
-        elif name != "monitored_barrier":
-            operation_log.accept(operation)
-        return work
-
-    return traced
+def communicating_operators() -> list[str]:
+    """The `c10d` operators of the installed torch that take a process group."""
+    names = torch._C._dispatch_get_all_op_names()
+    plain = (name for name in names if name.startswith("c10d::") and "." not in name)
+    schemas = (torch._C._get_schema(name, "") for name in plain)
+    return [each.name.removeprefix("c10d::") for each in schemas if "ProcessGroup" in str(each)]
 
 
 def install() -> None:
     native, functional = (torch.library.Library(n, "IMPL") for n in ("c10d", "_c10d_functional"))
     _libraries.extend((native, functional))
-    for name, operator in OPERATORS.items():
-        native.impl(name, opaque(_kernel(name, operator)), _KEY.name, with_keyset=True)
-    functional.impl("wait_tensor", opaque(_wait_tensor()), _KEY.name, with_keyset=True)
-    for method in _GROUP_METHODS:
+    for name in communicating_operators():
+        kernel = _kernel(name, OPERATORS[name]) if name in OPERATORS else _unknown_kernel(name)
+        native.impl(name, opaque(kernel), _KEY.name, with_keyset=True)
+    for name in ("wait_tensor", "wait_tensors"):
+        if _patches.get(f"torch:ops._c10d_functional.{name}"):
+            functional.impl(name, opaque(_wait_tensors(name)), _KEY.name, with_keyset=True)
+    for method in METHODS:
         patch(f"{C10D}:ProcessGroup.{method}", _group_method)
     patch(f"{C10D}:ProcessGroup._start_coalescing", _start_coalescing)
     patch(f"{C10D}:ProcessGroup._end_coalescing", _end_coalescing)
-    for name, methods in _BACKEND_METHODS.items():
-        for method in methods:
-            patch(f"{C10D}:Backend.{method}", functools.partial(_backend_method, name))

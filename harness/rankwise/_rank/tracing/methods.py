@@ -13,18 +13,23 @@ C10D = "torch._C._distributed_c10d"
 Method = Callable[..., Any]
 
 
+def _wrapped(name: str, wrap: Callable[[Method], Method], original: Method) -> Method:
+    traced = functools.wraps(original)(wrap(original))
+    # pybind11 takes any Python function for a subclass's override and calls it from C++,
+    # unless the calling frame has the method's name. Without this, it would recurse for ever.
+    traced.__code__ = traced.__code__.replace(co_name=name)  # type: ignore[attr-defined]
+    return opaque(traced)
+
+
 def patch(target: str, wrap: Callable[[Method], Method]) -> None:
     """The wrapper must itself call the original, with `self` as its first parameter."""
     name = target.rpartition(":")[2].rpartition(".")[2]
+    _patches.wrap(target, functools.partial(_wrapped, name, wrap))
 
-    def wrapper(original: Method) -> Method:
-        traced = functools.wraps(original)(wrap(original))
-        # pybind11 takes any Python function for a subclass's override and calls it from C++,
-        # unless the calling frame has the method's name. Without this, it would recurse for ever.
-        traced.__code__ = traced.__code__.replace(co_name=name)  # type: ignore[attr-defined]
-        return opaque(traced)
 
-    _patches.wrap(target, wrapper)
+def patch_class(owner: type, name: str, wrap: Callable[[Method], Method]) -> None:
+    """The same for a class that is found at run time, and so cannot be named in the table."""
+    setattr(owner, name, _wrapped(name, wrap, vars(owner)[name]))
 
 
 def seconds(timeout: object) -> float | None:

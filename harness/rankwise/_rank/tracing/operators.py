@@ -18,6 +18,7 @@ class Operator(NamedTuple):
     # Which of them has a part for each member: "rows" of one tensor, a "list", or "lists".
     sends: str = ""
     recvs: str = ""
+    has_peer: bool = True  # of a message: false if any rank may serve it
 
 
 OPERATORS = {
@@ -33,6 +34,7 @@ OPERATORS = {
     "_reduce_scatter_base_": Operator("reduce_scatter", 1, 0),
     "reduce_scatter_tensor_coalesced_": Operator("reduce_scatter", 1, 0),
     "gather_": Operator("gather", 1, 0, recvs="list"),
+    "gather_into_tensor_": Operator("gather", 1, 0),
     "scatter_": Operator("scatter", 1, 0, sends="list"),
     "alltoall_": Operator("all_to_all", 1, 0, "list", "list"),
     "alltoall_base_": Operator("all_to_all", 1, 0, "rows", "rows"),
@@ -40,8 +42,33 @@ OPERATORS = {
     "monitored_barrier_": Operator("monitored_barrier", None, None),
     "send": Operator("send", 0, None),
     "recv_": Operator("recv", None, 0),
-    "recv_any_source_": Operator("recv", None, 0),
+    "recv_any_source_": Operator("recv", None, 0, has_peer=False),
 }
+# The methods of ProcessGroup and Backend, which take their tensors in the order of the operator.
+METHODS = {
+    method: OPERATORS[operator]
+    for operator, methods in {
+        "allreduce_": ("allreduce", "allreduce_coalesced", "allreduce_sparse"),
+        "allgather_": ("allgather",),
+        "allgather_coalesced_": ("allgather_coalesced",),
+        "_allgather_base_": (
+            *("_allgather_base", "allgather_into_tensor_coalesced"),
+            *("all_gather_single", "all_gather_single_coalesced"),
+        ),
+        "_reduce_scatter_base_": (
+            *("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+            *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+        ),
+        "gather_into_tensor_": ("gather_single", "gather_into_tensor"),
+        "alltoall_base_": ("alltoall_base", "all_to_all_single"),
+        "recv_any_source_": ("recv_anysource",),
+        **{f"{name}_": (name,) for name in ("broadcast", "reduce", "gather", "scatter", "recv")},
+        **{f"{name}_": (name,) for name in ("reduce_scatter", "alltoall", "monitored_barrier")},
+        **{name: (name,) for name in ("barrier", "send")},
+    }.items()
+    for method in methods
+}
+NO_SPLITS = ((), ())
 _COPY_LISTS = ("all_gather", "reduce_scatter")  # every backend takes any strides in their lists
 _AS_THEY_LIE = ("all_reduce", "broadcast", "reduce")  # strides play no part
 
@@ -51,11 +78,11 @@ def kind_of(name: str) -> Kind:
 
 
 def flatten(argument: Any) -> list[Any]:
-    if type(argument) is not list:
+    if type(argument) not in (list, tuple):
         return [argument]
     if argument and type(argument[0]) is list:
         return [tensor for inner in argument for tensor in inner]
-    return argument
+    return argument  # type: ignore[no-any-return]
 
 
 def _parts(
