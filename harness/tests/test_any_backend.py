@@ -1,4 +1,4 @@
-"""Checks are never off in silence: any backend, operator and numbering is compared, or it is said."""
+"""Any backend, operator and numbering of ranks is compared, or the run says that it was not."""
 
 import re
 import subprocess

@@ -1,7 +1,8 @@
-"""Backends of any name or making, and ranks that the test numbers. Docstrings state the verdicts."""
+"""Backends of any name or making, and ranks that a test numbers. Docstrings state the verdicts."""
 
 import threading
 import time
+from concurrent import futures
 from datetime import timedelta
 
 import pytest
@@ -135,6 +136,22 @@ def test_fake_backend(world, tmp_path):
     time.sleep(0.5 * (world.rank == 0))
     join(tmp_path, world.rank, 3)
     leave()
+
+
+def test_threads_that_stand_for_ranks(world):
+    """unchecked: calls a ProcessLocalGroup"""
+    from torch.testing._internal.distributed import multi_threaded_pg
+
+    multi_threaded_pg._install_threaded_pg()
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    store = dist.HashStore()
+
+    def play(number):
+        dist.init_process_group("threaded", rank=number, world_size=3, store=store)
+        dist.all_reduce(torch.ones(1 + world.rank))
+
+    with futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(play, range(3)))
 
 
 def test_debug_wrapper(world, tmp_path):

@@ -55,9 +55,14 @@ def has_strangers() -> bool:
     return len(_world.ranks) > seats.size
 
 
-@functools.cache
-def overrides(kind: type) -> list[tuple[type, str]]:
+def overrides(taker: object) -> list[tuple[type, str]]:
     """The calls that a subclass of ProcessGroup or Backend takes itself, and who defines each."""
+    kind: type = type(taker)
+    return _overrides(kind)
+
+
+@functools.cache
+def _overrides(kind: type) -> list[tuple[type, str]]:
     own = (each for each in kind.__mro__ if each not in (c10d.ProcessGroup, c10d.Backend))
     found = ((each, name) for each in own for name in operators.METHODS)
     return [(each, name) for each, name in found if _is_method(vars(each).get(name))]
@@ -87,7 +92,7 @@ def log_of(process_group: Any, device: torch.device | None) -> GroupLog | None:
     if getattr(process_group, "logs_its_calls", False):
         return None
     taker = process_group
-    if not overrides(type(process_group)):
+    if not overrides(process_group):
         try:
             taker = process_group._get_backend(device)
         except RuntimeError:  # it has none for this device, as the call is about to say
@@ -105,7 +110,7 @@ def log_of(process_group: Any, device: torch.device | None) -> GroupLog | None:
 
 def _open(taker: Any, group: Group, epoch: int) -> GroupLog | None:
     """`taker` is the backend, or a process group that stands in for one."""
-    if overrides(type(taker)):  # whatever it calls itself, it may wait in any way
+    if overrides(taker):  # whatever it calls itself, it may wait in any way
         return GroupLog(group, type(taker).__name__, epoch, "unknown")
     if (name := taker.name()) == _FAKE:
         return None
@@ -173,7 +178,8 @@ def _registering(register: Method) -> Method:
 def timeouts() -> dict[Group, float]:
     """The timeout of each group as it is now: the shortest, if its backends differ."""
     registry = distributed_c10d._world
-    backends = [(group, each) for each, group in _by_hand.copy().items()]
+    by_hand = filter(None, (each() for each in _by_hand.keyrefs()))  # copied in one step
+    backends = [(_by_hand[each], each) for each in by_hand if not overrides(each)]
     for process_group, ranks in registry.pg_group_ranks.copy().items():
         group = Group(registry.pg_names.get(process_group, ""), tuple(ranks))
         devices = getattr(process_group, "_device_types", ())
@@ -262,7 +268,7 @@ def _creation(create: Method) -> Method:
 def _is_closed_to_us(made: Any) -> bool:
     """Whether it is a subclass of ProcessGroup in C++, which takes its calls with no backend."""
     is_group = isinstance(made, c10d.ProcessGroup)
-    return is_group and not (made._device_types or overrides(type(made)))
+    return is_group and not (made._device_types or overrides(made))
 
 
 def _close(group_log: GroupLog) -> None:

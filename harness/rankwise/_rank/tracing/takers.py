@@ -75,7 +75,7 @@ def _call(operator: Operator, issue: Method) -> Method:
     def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = functools.partial(issue, self, *args, **kwargs)
         group_log = groups.log_of_taker(self)
-        if group_log is None and groups.overrides(type(self)):
+        if group_log is None and groups.overrides(self):
             with calls.within(None):
                 return call()
         if group_log is None or calls.is_within(group_log):
@@ -94,7 +94,7 @@ def _construction(init: Method) -> Method:
         init(self, *args, **kwargs)
         if getattr(self, "logs_its_calls", False):
             return
-        for owner, name in groups.overrides(type(self)):
+        for owner, name in groups.overrides(self):
             _patch_once(owner, name, functools.partial(_call, METHODS[name]))
         named = (kwargs[key] for key in ("store", "rank", "size") if key in kwargs)
         groups.constructed(self, (*args, *named))
