@@ -77,11 +77,13 @@ def _with_failure(
         return replace(known, causes=causes)
     found = tuple(
         replace(
-            timelines.of_rank(log.rank, ring.recent, progress.began, result.events),
+            timelines.of_rank(
+                log.rank, world.operations.recent(log.rank), progress.began, result.events
+            ),
             log=_text_of(log),
             node=host_name(world.layout.node_of(log.rank)) if world.layout.nodes > 1 else "",
         )
-        for log, ring in zip(world.logs, world.operations.rings, strict=True)
+        for log in world.logs
     )
     times = [mark.at for lane in found for mark in lane.marks]
     times += [op.done or op.waited or op.issued for lane in found for op in lane.operations]

@@ -126,6 +126,7 @@ def _verdict(runs: Sequence[SuiteRun]) -> _Verdict:
     if failed:
         return None, failed[0].note
     counts = results.count(entries)
-    if results.NOT_RUN in counts or not counts.keys() & {results.PASSED, results.LEAK}:
+    passes = {results.PASSED, results.LEAK, results.UNCHECKED}
+    if results.NOT_RUN in counts or not counts.keys() & passes:
         return None, results.in_words(counts) or "no test ran"
     return False, results.in_words(counts)

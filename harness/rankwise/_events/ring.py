@@ -28,7 +28,7 @@ class Moment(enum.IntEnum):
     DEFINE = 0  # of a signature; the reader keeps these to itself
     PHASE = 1
     HAZARD = 2  # one that the rank saw by itself
-    RENUMBERED = 3  # torch's number for this rank is not the harness's any more
+    SEAT = 3  # the number that the test gives this rank in a world
     CLOSE = 4  # of one backend of a group
     FAIL = 5  # the operation ended in this error
     ISSUE = 6  # the backend is about to get the call

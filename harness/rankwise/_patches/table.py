@@ -39,6 +39,7 @@ _FLAT = (  # torch 2.13 renamed the calls on one flat tensor
     *("_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
     *("all_gather_single", "all_gather_single_coalesced", "all_to_all_single"),
     *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    *("gather_single", "gather_into_tensor", "allreduce_sparse", "new_window"),  # newer still
 )
 _BACKEND_SUITE = "torch.testing._internal.distributed.distributed_test"
 _BACKEND_VARIABLES = (("BACKEND", "gloo"), ("WORLD_SIZE", "2"))
@@ -116,26 +117,18 @@ PATCHES = (
     _attributes("_pytest.terminal:TerminalReporter", "_session"),
     _attributes("_pytest.tmpdir:TempPathFactory", "_given_basetemp"),
     # The operation log and the deadlock probe.
-    Patch(
-        "torch:ops.c10d",
-        (
-            *("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "gather_", "scatter_"),
-            *("allgather_", "allgather_coalesced_", "allgather_into_tensor_coalesced_"),
-            *("reduce_scatter_", "reduce_scatter_tensor_coalesced_", "_reduce_scatter_base_"),
-            *("_allgather_base_", "alltoall_", "alltoall_base_", "barrier", "monitored_barrier_"),
-            *("send", "recv_", "recv_any_source_"),
-        ),
-        _TRACE,
-    ),
-    Patch("torch:ops._c10d_functional", ("wait_tensor",), _TRACE),
+    Patch("torch:ops.c10d", ("*",), _TRACE, "none"),  # whichever the installed torch has
+    Patch("torch:ops._c10d_functional", ("wait_tensor", "wait_tensors"), _TRACE, "any"),
     Patch(_C10D, ("_new_process_group_helper",), _TRACE, caller=f"{_C10D}:init_process_group"),
     *(Patch(f"{_NATIVE}:{owner}", _CALLS, _TRACE) for owner in ("ProcessGroup", "Backend")),
     *(Patch(f"{_NATIVE}:{owner}", _FLAT, _TRACE, "any") for owner in ("ProcessGroup", "Backend")),
     Patch(
         f"{_NATIVE}:ProcessGroup",
-        ("shutdown", "abort", "_start_coalescing", "_end_coalescing"),
+        ("shutdown", "abort", "_start_coalescing", "_end_coalescing", "_register_backend"),
         _TRACE,
     ),
+    # And those of their subclasses, which are found at run time.
+    *(Patch(f"{_NATIVE}:{owner}", ("__init__",), _TRACE) for owner in ("ProcessGroup", "Backend")),
     Patch(
         f"{_NATIVE}:Work",
         (

@@ -23,7 +23,7 @@ from rankwise._events.commands import Call
 from rankwise._frontends import inline, planning, rerun
 from rankwise._frontends.runner import AtEnd, RankFailure, Runner
 from rankwise._plugin import marks, mirror, relays, time_limits, tracebacks, xfail
-from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER
+from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER, UNCHECKED
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.plan import Outcome, Plan
 
@@ -172,10 +172,16 @@ class PytestRunner(Runner):
         self.label(LEAK, what)
 
     def hazard(self, name: str, what: str) -> None:
+        self._add_line(HAZARD, what)
+
+    def unchecked(self, name: str, what: str) -> None:
+        self._add_line(UNCHECKED, what)
+
+    def _add_line(self, label: str, what: str) -> None:
         properties = self.item.user_properties
-        lines = [line for key, text in properties if key == HAZARD for line in text.splitlines()]
-        properties[:] = [pair for pair in properties if pair[0] != HAZARD]
-        self.label(HAZARD, "\n".join(dict.fromkeys([*lines, what])))
+        lines = [line for key, text in properties if key == label for line in text.splitlines()]
+        properties[:] = [pair for pair in properties if pair[0] != label]
+        self.label(label, "\n".join(dict.fromkeys([*lines, what])))
 
     def label(self, key: str, value: str) -> None:
         if (key, value) not in self.item.user_properties:
