@@ -12,7 +12,15 @@ from rankwise._settings import UsageError
 if TYPE_CHECKING:
     import torch
 
-__all__ = ["host_view", "install", "not_simulated", "record_access", "take_gaps", "watch_streams"]
+__all__ = [
+    "device_type",
+    "host_view",
+    "install",
+    "not_simulated",
+    "record_access",
+    "take_gaps",
+    "watch_streams",
+]
 
 DEFAULT_MEMORY = 16 << 30
 _MOST_DEVICES = 64  # see csrc/machine.h
@@ -56,6 +64,11 @@ def _check(device_type: str, devices: int, memory: int) -> None:
         )
 
 
+def device_type() -> str | None:
+    """The type of the devices that this process simulates, if any."""
+    return _installed[0] if _installed else None
+
+
 def host_view(tensor: "torch.Tensor") -> "torch.Tensor":
     """A CPU tensor on the same memory."""
     from rankwise._backends.simulated import native
@@ -67,6 +80,7 @@ def watch_streams(report: Callable[[str, str], None] | None) -> None:
     """Call `report(kind, message)` at each access that races with another stream's, on its thread.
 
     The kinds are "stream-race", "before-wait" and "record-stream". None ends the watch.
+    Work from before this call races with nothing.
     """
     from rankwise._backends.simulated import native
 

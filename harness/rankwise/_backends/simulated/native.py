@@ -40,6 +40,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "sync_debug_mode": (c_int,),
     "set_sync_debug_mode": (None, c_int),
     "watch": (None, _Report),
+    "record_host_read": (None, c_void_p, c_char_p),
     "record_access": (None, c_void_p, c_bool, c_char_p),
 }
 _callbacks: list[object] = []  # C holds only their addresses
@@ -77,12 +78,13 @@ def on_synchronize(callback: Callable[[int], None]) -> None:
     before_synchronize.append(callback)
 
 
+@functools.cache  # C holds only its address
+def _reporter(report: Callable[[str, str], None]) -> Any:
+    return _Report(lambda kind, message: report(kind.decode(), message.decode()))
+
+
 def watch_streams(report: Callable[[str, str], None] | None) -> None:
-    callback = _Report()
-    if report is not None:
-        callback = _Report(lambda kind, message: report(kind.decode(), message.decode()))
-        _callbacks.append(callback)
-    calls().rankwise_watch(callback)
+    calls().rankwise_watch(_Report() if report is None else _reporter(report))
 
 
 def record_access(tensor: torch.Tensor, write: bool, what: str = "a collective") -> None:

@@ -1,11 +1,14 @@
 """The bases of torch.cuda's and torch.xpu's streams and events, on torch's generic ones."""
 
+import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from rankwise import _patches
+from rankwise._backends.opaque import opaque
 from rankwise._backends.simulated.gaps import not_simulated
 from rankwise._backends.simulated.native import calls
 
@@ -67,8 +70,22 @@ class EventBase(torch.Event):
         not_simulated("events shared between processes")
 
 
+def _noting_the_read(tolist: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
+    """It reads pinned memory without an operator, so csrc/pinned_use.h would not see it."""
+
+    @functools.wraps(tolist)
+    @opaque
+    def noted(self: torch.Tensor) -> Any:
+        with torch._C.DisableTorchFunction():
+            calls().rankwise_record_host_read(self._cdata, b"tolist")
+        return tolist(self)
+
+    return noted
+
+
 def install(device_type: str) -> None:
     """torch derived its classes from placeholders, so it has to derive them again."""
+    _patches.wrap("torch:Tensor.tolist", _noting_the_read)
     _patches.put(f"torch._C:_{device_type.title()}StreamBase", StreamBase)
     _patches.put(f"torch._C:_{device_type.title()}EventBase", EventBase)
     module = importlib.reload(importlib.import_module(f"torch.{device_type}.streams"))

@@ -45,14 +45,7 @@ inline std::optional<Touch> touch_of(const at::Tensor& tensor, bool write, const
   if (!tensor.has_storage() || tensor.numel() == 0) return std::nullopt;
   Block* block = DeviceMemory::block_of(tensor.storage().data_ptr());
   if (!block) return std::nullopt;
-  Access access;
-  access.begin = tensor.storage_offset() * tensor.itemsize();
-  access.end = at::detail::computeStorageNbytes(
-      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
-  access.dense = tensor.is_non_overlapping_and_dense();
-  access.write = write;
-  access.what = what;
-  return Touch{&block->history, block->device, access};
+  return Touch{&block->history, block->device, {Bytes::of(tensor, 0), write, false, what}};
 }
 
 // Gives one sparse tensor the shape of another, and its parts as `convert` turns them.

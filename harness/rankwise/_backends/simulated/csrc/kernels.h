@@ -74,7 +74,7 @@ class HostKernel final : public c10::OperatorKernel {
     for (size_t i = first; !results_leave && i < stack->size(); ++i) {
       convert_tensors((*stack)[i], [&](const at::Tensor& result) { return crossing.to_device(result, *device); });
     }
-    if (ordering.watching() && !traits_.shape_only) record(crossing, blocks_host);
+    if (ordering.watching() && !traits_.shape_only) record(crossing, *device, blocks_host);
   }
 
  private:
@@ -197,12 +197,16 @@ class HostKernel final : public c10::OperatorKernel {
     return found;
   }
 
-  void record(const Crossing& crossing, bool blocks_host) const {
+  void record(const Crossing& crossing, c10::Device device, bool blocks_host) const {
     c10::SmallVector<Touch, 6> touches;
     for (const auto& [tensor, alias, written] : crossing.tensors) {
       auto touch = touch_of(tensor, written, name_.c_str());
+      if (!touch && non_blocking_ && (touch = pinned_touch_of(tensor, written, name_.c_str()))) {
+        touch->device = device.index();
+        if (!blocks_host) PinnedUse::watch();
+      }
       if (!touch) continue;
-      touch->access.indexed = traits_.indexes && &tensor == &crossing.tensors[0].tensor;
+      touch->access.bytes.indexed = traits_.indexes && &tensor == &crossing.tensors[0].tensor;
       touches.push_back(*touch);
     }
     ordering.step(touches, blocks_host);

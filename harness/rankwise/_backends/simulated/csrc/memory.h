@@ -245,7 +245,7 @@ class PinnedMemory final : public at::HostAllocator {
 
   bool pin(const void* data, size_t bytes) {
     std::lock_guard lock(mutex_);
-    return ranges_.emplace(reinterpret_cast<uintptr_t>(data), bytes).second;
+    return ranges_.emplace(reinterpret_cast<uintptr_t>(data), Range{bytes}).second;
   }
 
   bool unpin(const void* data) {
@@ -253,14 +253,18 @@ class PinnedMemory final : public at::HostAllocator {
     return ranges_.erase(reinterpret_cast<uintptr_t>(data));
   }
 
-  bool holds(const void* data) {
+  // The history of the pinned range that holds this address, if any, and the address's offset in it.
+  std::pair<History*, size_t> find(const void* data) {
     std::lock_guard lock(mutex_);
     auto address = reinterpret_cast<uintptr_t>(data);
     auto range = ranges_.upper_bound(address);
-    if (range == ranges_.begin()) return false;
+    if (range == ranges_.begin()) return {};
     --range;
-    return address < range->first + range->second;
+    if (address >= range->first + range->second.bytes) return {};
+    return {&range->second.history, address - range->first};
   }
+
+  bool holds(const void* data) { return find(data).first; }
 
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
   bool record_event(void* data, void*, c10::Stream) override { return holds(data); }
@@ -270,13 +274,18 @@ class PinnedMemory final : public at::HostAllocator {
   void reset_peak_stats() override {}
 
  private:
+  struct Range {
+    size_t bytes;
+    History history;
+  };
+
   static void release(void* data) {
     get().unpin(data);
     c10::free_cpu(data);
   }
 
   std::mutex mutex_;
-  std::map<uintptr_t, size_t> ranges_;
+  std::map<uintptr_t, Range> ranges_;
 };
 
 }  // namespace rankwise

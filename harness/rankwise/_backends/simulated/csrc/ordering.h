@@ -9,37 +9,19 @@ namespace rankwise {
 // For each stream that has been used, how many of its steps are known to be over.
 using Clock = std::vector<uint64_t>;
 
-struct Access {
-  size_t begin = 0, end = 0;  // bytes of the allocation
-  bool dense = true;          // whether it touches every byte between them
-  bool indexed = false;       // whether an index chose which of them
-  bool write = false;
-  bool collective = false;
-  bool freed = false;  // it touched the allocation that had this memory before
-  const char* what = "";
-  int stream = 0;
-  uint64_t step = 0;
-};
-
-// What the streams have done to one allocation.
-struct History {
-  int home = -1;  // the stream that allocated it, if that was seen
-  std::vector<Access> accesses;
-  std::vector<int> recorded;  // by record_stream
-};
-
-struct Touch {
-  History* history;
-  c10::DeviceIndex device;
-  Access access;
-};
-
 class Ordering {
  public:
   using Report = void (*)(const char* kind, const char* message);
 
   std::mutex& mutex() { return mutex_; }
-  void watch(Report report) { report_ = report; }
+
+  // All earlier work counts as over, since a wait for it may have gone unseen.
+  void watch(Report report) {
+    std::lock_guard lock(mutex_);
+    for (const Lane& lane : lanes_) join(host_, lane.clock);
+    report_ = report;
+  }
+
   bool watching() const { return report_.load(std::memory_order_relaxed) != nullptr; }
 
   Clock mark(c10::Stream stream) {
@@ -70,7 +52,7 @@ class Ordering {
 
   // One operation, on the current stream of each device that it touches.
   void step(c10::ArrayRef<Touch> touches, bool blocks_host) {
-    std::vector<std::pair<const char*, std::string>> findings;
+    Findings findings;
     {
       std::lock_guard lock(mutex_);
       Clock now;
@@ -80,15 +62,27 @@ class Ordering {
         Access access = touch.access;
         access.stream = slot(current_stream(touch.device));
         access.step = ++now[access.stream];
-        add(*touch.history, access, now, findings);
+        access.serial = ++serial_;
+        check_inherited(*touch.history, access, now, findings);
+        check(*touch.history, access, now, findings);
+        touch.history->trail_of(access.stream).add(access, steps_over(access.stream, host_));
       }
       for (const Touch& touch : touches) lanes_[slot(current_stream(touch.device))].clock = now;
       if (blocks_host) join(host_, now);
     }
-    // Reports run Python, which may free a tensor.
-    for (const auto& [kind, message] : findings) {
-      if (Report report = report_.load()) report(kind, message.c_str());
+    report(findings);
+  }
+
+  // The host's own access to pinned memory. It is over at once, so nothing later can race with it.
+  void host_step(const Touch& touch) {
+    Findings findings;
+    {
+      std::lock_guard lock(mutex_);
+      Access access = touch.access;
+      access.stream = kHost;
+      check(*touch.history, access, host_, findings);
     }
+    report(findings);
   }
 
   void record_stream(History& history, c10::Stream stream) {
@@ -107,11 +101,15 @@ class Ordering {
     // record_stream holds the memory back until that stream is done, with all that it waits for.
     Clock before_reuse = clock_of(history.home);
     for (int stream : history.recorded) join(before_reuse, clock_of(stream));
-    for (const Access& access : history.accesses) {
-      if (over(access, before_reuse)) continue;
-      if (left.size() == kMostRemembered) left.erase(left.begin());
-      left.push_back(
-          {0, bytes, true, false, access.write, access.collective, true, access.what, access.stream, access.step});
+    auto leave = [&](Access access) {
+      if (over(access, before_reuse)) return;
+      if (left.size() == kMostLeft) left.erase(left.begin());
+      access.bytes = {0, bytes, bytes};
+      left.push_back(access);
+    };
+    for (const Access& access : history.inherited) leave(access);
+    for (const Trail& trail : history.trails) {
+      if (!trail.accesses.empty()) leave(trail.accesses.back());
     }
   }
 
@@ -122,15 +120,20 @@ class Ordering {
     const Clock& now = clock_of(history.home);
     std::erase_if(lanes_[history.home].left, [&](const Access& access) {
       if (over(access, now)) return true;
-      if (access.end < bytes || (access.end > kLargestSmall) != (bytes > kLargestSmall)) return false;
-      history.accesses.push_back(access);
+      size_t had = access.bytes.end;
+      if (had < bytes || (had > kLargestSmall) != (bytes > kLargestSmall)) return false;
+      history.inherited.push_back(access);
       return true;
     });
   }
 
  private:
-  // Forgetting an access can hide a finding, but cannot make one.
-  static constexpr size_t kMostRemembered = 64;
+  // Forgetting a freed block can hide a record-stream finding, but cannot make one.
+  static constexpr size_t kMostLeft = 64;
+  static constexpr int kHost = -1;
+
+  // One message of each kind, so that a kind that the test allows hides no other.
+  using Findings = std::map<std::string_view, std::string>;
 
   struct Lane {
     c10::Stream stream;
@@ -143,27 +146,11 @@ class Ordering {
     for (size_t i = 0; i < other.size(); ++i) into[i] = std::max(into[i], other[i]);
   }
 
-  static bool over(const Access& access, const Clock& clock) {
-    return static_cast<size_t>(access.stream) < clock.size() && access.step <= clock[access.stream];
-  }
+  static uint64_t steps_over(size_t stream, const Clock& clock) { return stream < clock.size() ? clock[stream] : 0; }
+  static bool over(const Access& access, const Clock& clock) { return access.step <= steps_over(access.stream, clock); }
 
   static bool is_recorded(const History& history, int stream) {
     return std::count(history.recorded.begin(), history.recorded.end(), stream) > 0;
-  }
-
-  static bool covers(const Access& outer, const Access& inner) {
-    return outer.dense && !outer.indexed && outer.begin <= inner.begin && inner.end <= outer.end;
-  }
-
-  // Views with gaps may interleave, so only their first and last bytes are certain. Under an index,
-  // none is.
-  static bool share_bytes(const Access& a, const Access& b) {
-    if (a.indexed || b.indexed) return covers(a, b) || covers(b, a);
-    auto holds_an_end = [](const Access& outer, const Access& inner) {
-      return outer.dense && ((outer.begin <= inner.begin && inner.begin < outer.end) ||
-                             (outer.begin < inner.end && inner.end <= outer.end));
-    };
-    return a.begin == b.begin || a.end == b.end || holds_an_end(a, b) || holds_an_end(b, a);
   }
 
   int slot(c10::Stream stream) {
@@ -181,47 +168,67 @@ class Ordering {
   }
 
   std::string name(int slot) const {
+    if (slot == kHost) return "the host";
     c10::Stream stream = lanes_[slot].stream;
     if (stream.id() == 0) return "the default stream of " + stream.device().str();
     return "stream " + std::to_string(stream.id()) + " of " + stream.device().str();
   }
 
-  std::pair<const char*, std::string> describe(const Access& earlier, const Access& later) const {
-    std::string now = later.what + std::string(later.write ? " writes" : " reads");
-    std::string other = earlier.what + (" on " + name(earlier.stream)) + " may still be " +
-                        (earlier.write ? "writing" : "reading");
-    if (earlier.freed) {
-      return {"record-stream",
-              now + " a new tensor on " + name(later.stream) + ", which can be given the memory of " +
-                  "a freed one that " + other + ". Call record_stream() on that tensor, or keep it " +
-                  "until the stream that allocated it has waited."};
-    }
-    now += " a tensor on " + name(later.stream) + " that " + other;
-    if (earlier.collective) return {"before-wait", now + ". Call wait() on its work first, on this stream."};
-    return {"stream-race", now + ". Order them with wait_stream() or an event."};
+  static std::string doing(const Access& access) { return access.what + std::string(access.write ? " writes" : " reads"); }
+
+  std::string still_doing(const Access& access) const {
+    return access.what + (" on " + name(access.stream)) + " may still be " + (access.write ? "writing" : "reading");
   }
 
-  void add(History& history, const Access& access, const Clock& now,
-           std::vector<std::pair<const char*, std::string>>& findings) {
-    std::erase_if(history.accesses, [&](const Access& earlier) {
-      if (over(earlier, host_)) return true;
-      if (over(earlier, now)) {
-        bool same = earlier.begin == access.begin && earlier.end == access.end && earlier.indexed == access.indexed;
-        return earlier.freed || ((same || covers(access, earlier)) && (access.write || !earlier.write));
-      }
-      bool conflict = earlier.freed ? access.write : earlier.write || access.write;
-      if (!conflict || !share_bytes(earlier, access)) return false;
-      if (findings.empty()) findings.push_back(describe(earlier, access));
+  // The accesses that race with this one are forgotten, so that one mistake is reported once.
+  void check(History& history, const Access& access, const Clock& now, Findings& findings) const {
+    std::optional<Access> latest;
+    for (Trail& trail : history.trails) {
+      auto end = trail.accesses.end(), unordered = end;
+      while (unordered != trail.accesses.begin() && !over(unordered[-1], now)) --unordered;
+      auto races = [&](const Access& earlier) {
+        if (!(earlier.write || access.write) || !earlier.bytes.meets(access.bytes)) return false;
+        if (!latest || latest->serial < earlier.serial) latest = earlier;
+        return true;
+      };
+      trail.accesses.erase(std::remove_if(unordered, end, races), end);
+    }
+    if (!latest) return;
+    std::string race = doing(access) + " a tensor on " + name(access.stream) + " that " + still_doing(*latest);
+    if (latest->collective) {
+      findings.emplace("before-wait", race + ". Call wait() on its work first, on this stream.");
+    } else if (access.stream == kHost) {
+      findings.emplace("stream-race", race + ". Call synchronize() on that stream or on an event, or drop non_blocking=True.");
+    } else {
+      findings.emplace("stream-race", race + ". Order them with wait_stream() or an event.");
+    }
+  }
+
+  void check_inherited(History& history, const Access& access, const Clock& now, Findings& findings) const {
+    std::erase_if(history.inherited, [&](const Access& earlier) {
+      if (over(earlier, now)) return true;
+      if (!access.write) return false;
+      findings.emplace(
+          "record-stream",
+          doing(access) + " a new tensor on " + name(access.stream) + ", which can be given the memory of " +
+              "a freed one that " + still_doing(earlier) + ". Call record_stream() on that tensor, or keep it " +
+              "until the stream that allocated it has waited.");
       return true;
     });
-    if (history.accesses.size() >= kMostRemembered) history.accesses.erase(history.accesses.begin());
-    history.accesses.push_back(access);
+  }
+
+  // Reports run Python, which may free a tensor, so the mutex must not be held.
+  void report(const Findings& findings) const {
+    for (const auto& [kind, message] : findings) {
+      if (Report report = report_.load()) report(kind.data(), message.c_str());
+    }
   }
 
   std::atomic<Report> report_{nullptr};
   std::mutex mutex_;
   std::vector<Lane> lanes_;
   Clock host_;
+  uint64_t serial_ = 0;
 };
 
 // Like every object here that a tensor may need, it is never destroyed: tensors outlive statics.

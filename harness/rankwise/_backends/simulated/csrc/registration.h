@@ -60,6 +60,7 @@ inline void register_kernels(const std::unordered_map<std::string, Traits>& tabl
     bool decomposes = op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
     std::string full = name.name.substr(6) + (name.overload_name.empty() ? "" : "." + name.overload_name);
     Traits traits = table.contains(full) ? table.at(full) : Traits();
+    traits_by_name.emplace(name.name, traits);
     const auto& arguments = op->schema().arguments();
     bool is_view = !arguments.empty() && arguments[0].alias_info() && !arguments[0].alias_info()->isWrite();
     traits.shape_only |= is_view;

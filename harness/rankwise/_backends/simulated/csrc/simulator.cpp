@@ -4,6 +4,7 @@
 #include "torch.h"
 // Each part uses those before it.
 #include "machine.h"
+#include "accesses.h"
 #include "ordering.h"
 #include "memory.h"
 #include "generator.h"
@@ -12,6 +13,7 @@
 #include "mixing.h"
 #include "traits.h"
 #include "arguments.h"
+#include "pinned_use.h"
 #include "kernels.h"
 #include "registration.h"
 
@@ -102,7 +104,16 @@ PyObject* rankwise_alias(c10::TensorImpl* tensor, int index) {
 int rankwise_sync_debug_mode() { return sync_debug_mode; }
 void rankwise_set_sync_debug_mode(int mode) { sync_debug_mode = mode; }
 
-void rankwise_watch(Ordering::Report report) { ordering.watch(report); }
+void rankwise_watch(Ordering::Report report) {
+  PinnedUse::stop();
+  ordering.watch(report);
+}
+
+void rankwise_record_host_read(c10::TensorImpl* tensor, const char* what) {
+  for_python([&] {
+    if (auto touch = pinned_touch_of(tensor_at(tensor), false, what)) ordering.host_step(*touch);
+  });
+}
 
 void rankwise_record_access(c10::TensorImpl* tensor, bool write, const char* what) {
   static auto& names = *new std::set<std::string>;

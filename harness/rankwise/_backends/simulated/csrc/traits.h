@@ -22,6 +22,9 @@ struct Traits {
   bool one_dtype = false;        // its weights must have the dtype of its input
 };
 
+// Those of one overload of each operator, for the traits that all its overloads share.
+inline auto& traits_by_name = *new std::unordered_map<std::string, Traits>;
+
 // A line for each operator: its name, its rule for mixing, its kernel's name, and then flags.
 inline std::unordered_map<std::string, Traits> read_traits(const char* text) {
   std::unordered_map<std::string, Traits> table;
