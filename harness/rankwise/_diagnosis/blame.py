@@ -7,7 +7,7 @@ from rankwise._diagnosis import words
 from rankwise._diagnosis.deadlock import waited_for
 from rankwise._diagnosis.faults import grouped, only
 from rankwise._diagnosis.verdict import Cause, Fault, Verdict
-from rankwise._events.findings import CURES, ERRORS, HAZARDS, Checked, CheckFinding
+from rankwise._events.findings import CURES, ERRORS, HAZARDS, PROOFS, Checked, CheckFinding
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Problem, Stalled
 from rankwise._events.waits import Operation, describe
@@ -39,14 +39,23 @@ def _findings(events: Sequence[Record]) -> list[CheckFinding]:
 
 
 def with_hazards(verdict: Verdict, events: Sequence[Record]) -> Verdict:
-    """Strict checks fail a test for its hazards. One that has failed already only lists them."""
+    """A proof fails a test, and under strict checks any hazard does. The others are listed.
+
+    A test that has failed already only lists them all.
+    """
     # A rank that raised never came to its waits, or to its part in what is unmatched.
     cut_short: tuple[str, ...] = _AT_THE_END if only(Problem, events) else ()
     if any(each.lost or each.fault.kind == "partition" for each in only(Injected, events)):
         cut_short = (*_AT_THE_END, "ddp-unreduced")
     found = tuple(f for f in _findings(events) if f.name in HAZARDS and f.name not in cut_short)
-    if found and verdict.outcome == "passed" and any(c.strict for c in only(Checked, events)):
-        return Verdict("failed", tuple(map(_cause, found)))
+    fatal = [f for f in found if f.name in PROOFS and not f.doubtful]
+    if verdict.outcome == "skipped":  # it may have stopped short of averaging its replicas
+        fatal = [f for f in fatal if f.name != "ddp-unreduced"]
+    elif any(checked.strict for checked in only(Checked, events)):
+        fatal = list(found)
+    if fatal and verdict.outcome in ("passed", "skipped"):
+        listed = tuple(f for f in found if f not in fatal)
+        return Verdict("failed", tuple(map(_cause, fatal)), hazards=listed)
     return replace(verdict, hazards=found) if found else verdict
 
 

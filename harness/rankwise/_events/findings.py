@@ -15,7 +15,7 @@ ERRORS = {
     "splits": "Exchange the input split sizes first, and use what arrives as the output's.",
     "members": "Call new_group on every rank for every group, in the same order.",
 }
-# A hazard works here, and can break on a cluster.
+# A hazard may work here, and can break on a cluster.
 HAZARDS = {
     "shape": "Pass the same shape and memory format on every rank, or flatten the tensors.",
     "message-size": "Receive into a tensor of the sender's size.",
@@ -37,6 +37,8 @@ HAZARDS = {
     "stream-race": "",
     "record-stream": "",
 }
+# These hazards prove a wrong result, so they fail their test unless the finding is doubtful.
+PROOFS = ("message-dtype", "buffer-written", "ddp-unreduced", "before-wait", "stream-race")
 CURES = ERRORS | HAZARDS
 _NO_GROUP = Group("", ())
 
@@ -54,6 +56,7 @@ class CheckFinding(Record):
     raised: tuple[str, ...] = ()  # the backend's errors, which the test may have wanted
     handling: bool = False  # the rank made the call with an exception on its way out
     kind: Kind = "collective"
+    doubtful: bool = False  # a legal program may do the same, so this one is no proof
 
 
 @dataclass(frozen=True)

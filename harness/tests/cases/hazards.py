@@ -1,5 +1,6 @@
 """Hazards in their rarer forms, and their legal likenesses. Each docstring states the verdict."""
 
+import ctypes
 import threading
 
 import pytest
@@ -7,7 +8,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.nn.functional as differentiable
 
+import rankwise
+
 pytestmark = pytest.mark.ranks(3, continuous=True, checks="strict")
+by_default = pytest.mark.ranks(3, continuous=True, checks="default")
 
 
 def exchange(world, tensor, meanwhile=lambda: None):
@@ -24,10 +28,92 @@ def test_one_element_with_a_stride(world):
     exchange(world, torch.arange(5).view(1, 5)[:, -1])
 
 
+@by_default
 def test_buffer_reused_in_inference_mode(world):
     r"""failed: ^hazard: rank 0 .*\[buffer-written\]"""
     with torch.inference_mode():
         exchange(world, hidden := torch.ones(4), lambda: hidden.fill_(2))
+
+
+WRITES = {
+    "whole": lambda flat: (flat, flat.zero_),
+    "part": lambda flat: (flat[8:], flat[-1:].zero_),
+    "data": lambda flat: (flat, flat.data[-1:].zero_),
+    "memory": lambda flat: (flat, lambda: ctypes.memset(flat.data_ptr(), 0, 4)),  # as NumPy does
+}
+
+
+@by_default
+@pytest.mark.parametrize("how", WRITES)
+def test_large_buffer_is_written(world, how):
+    r"""failed: ^hazard: rank 0 .*\[buffer-written\]"""
+    exchange(world, *WRITES[how](torch.ones(1 << 19)))
+
+
+@by_default
+def test_root_of_a_broadcast_writes_through_data(world):
+    r"""failed: ^hazard: rank 1 .*\[buffer-written\]"""
+    work = dist.broadcast(weights := torch.ones(4), 1, async_op=True)
+    if world.rank == 1:
+        weights.data.zero_()
+    work.wait()
+
+
+@by_default
+@rankwise.allow("buffer-written")
+def test_write_that_is_allowed(world):
+    """passed"""
+    exchange(world, hidden := torch.ones(4), hidden.zero_)
+
+
+@by_default
+def test_write_before_a_skip(world):
+    r"""failed: ^hazard: rank 0 .*\[buffer-written\]"""
+    exchange(world, hidden := torch.ones(4), hidden.zero_)
+    pytest.skip("the rest needs more ranks")
+
+
+@by_default
+def test_write_of_the_same_values(world):
+    """passed"""
+    exchange(world, hidden := torch.ones(4), lambda: hidden.fill_(1))
+
+
+def test_write_of_the_same_values_is_still_a_hazard(world):
+    r"""failed: ^hazard: rank 0 .*\[buffer-written\]"""
+    exchange(world, hidden := torch.ones(4), lambda: hidden.fill_(1))
+
+
+@by_default
+def test_write_after_a_barrier(world):
+    """passed"""
+    work = dist.all_reduce(total := torch.ones(4), async_op=True)
+    dist.barrier()
+    total /= 3
+    work.wait()
+
+
+@by_default
+def test_write_before_a_barrier(world):
+    r"""failed: ^hazard: .*\[buffer-written\]"""
+    dist.all_reduce(total := torch.ones(4), async_op=True)
+    total /= 3
+    dist.barrier()
+
+
+@by_default
+def test_message_taken_as_bytes(world):
+    """passed"""
+    values = torch.ones(4)
+    exchange(world, values.view(torch.uint8) if world.rank == 0 else values)
+    exchange(world, values.view(torch.uint8) if world.rank == 1 else values)
+
+
+@by_default
+def test_doubtful_message_hides_no_wrong_one_at_its_line(world):
+    r"""failed: ^hazard: rank 1 .* into int32.*\[message-dtype\]"""
+    for dtype in (torch.uint8, torch.int32):
+        exchange(world, torch.ones(4).view(dtype if world.rank == 1 else torch.float32))
 
 
 def gather_by_messages(world, buffers, anyone=False):
@@ -38,6 +124,7 @@ def gather_by_messages(world, buffers, anyone=False):
         dist.send(torch.ones(4), 0)
 
 
+@by_default
 def test_two_recvs_into_one_buffer(world):
     r"""failed: ^hazard: rank 0 .*\[buffer-written\]"""
     gather_by_messages(world, [torch.zeros(4)] * 2)
@@ -51,6 +138,7 @@ def test_recvs_into_rows_and_then_again(world):
     gather_by_messages(world, rows, anyone=True)
 
 
+@by_default
 def test_recvs_from_any_rank_leave_the_next_test_checked(world):
     r"""failed: ^hazard: rank 0 .*\[message-dtype\]"""
     gather_by_messages(world, torch.zeros(2, 4, dtype=torch.int32).unbind())

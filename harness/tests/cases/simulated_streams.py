@@ -1,11 +1,13 @@
 """How simulated collectives order streams. Each docstring states the verdict."""
 
+import itertools
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
+import rankwise
 from rankwise._backends import simulated
 
 pytestmark = pytest.mark.ranks(3, continuous=True)
@@ -25,6 +27,7 @@ def ones(world, size=2):
     return torch.ones(size, device=world.device)
 
 
+@rankwise.allow("buffer-written")
 def test_streams_are_ordered_by_wait_alone(world, found):
     """passed"""
     dist.all_reduce(ones(world), async_op=True)  # the backend keeps what nobody awaits
@@ -72,3 +75,93 @@ def test_only_an_aborted_collective_lets_its_tensors_go(world, found):
     dist.barrier(gloo)
     if world.rank == 1 and not aborts:  # XCCL has left the operation under way
         dist.all_reduce(total)
+
+
+def race(world, first, second, shape=(4, 6)):
+    shared, side = ones(world, shape), torch.Stream(world.device)
+    side.wait_stream(torch.accelerator.current_stream())
+    with side:
+        first(shared)
+    second(shared)
+    torch.accelerator.synchronize()
+
+
+def test_race_fails_by_default(world):
+    r"""failed: ^hazard: .*\[stream-race\]"""
+    race(world, torch.neg_, torch.sum)
+
+
+@rankwise.allow("stream-race")
+def test_race_that_is_allowed(world):
+    """passed"""
+    race(world, torch.neg_, torch.sum)
+
+
+@pytest.mark.ranks(3, continuous=True, checks="off")
+def test_race_without_checks(world):
+    """passed"""
+    race(world, torch.neg_, torch.sum)
+
+
+def test_result_read_before_its_wait(world):
+    r"""failed: ^hazard: .*\[before-wait\]"""
+    work = dist.all_reduce(total := ones(world), async_op=True)
+    total.data[1:].neg()
+    work.wait()
+
+
+def test_wait_for_the_last_of_a_group_serves_for_all(world):
+    """passed"""
+    first = dist.all_reduce(total := ones(world), async_op=True)
+    dist.all_reduce(ones(world), async_op=True).wait()
+    total += 1
+    first.wait()
+
+
+def test_race_with_many_accesses_in_between(world, found):
+    """passed"""
+
+    def fill(rows):
+        rows[0].zero_()
+        for row in 3 * rows[1:].unbind():
+            row.zero_()
+
+    race(world, fill, lambda rows: rows[0].sum(), shape=(500, 2))
+    assert found == ["stream-race"]
+
+
+def test_views_with_gaps_race_where_they_share_an_element(world, found):
+    """passed"""
+    numbers = torch.arange(24).view(4, 6)
+    rows, columns = (slice(None), 1, slice(1, None, 2)), (2, slice(1, 4), slice(None, None, 3))
+    for one, other in itertools.product(itertools.product(rows, columns), repeat=2):
+        found.clear()
+        race(world, lambda x, at=one: x[at].zero_(), lambda x, at=other: x[at].neg())
+        shared = torch.isin(numbers[one].flatten(), numbers[other].contiguous()).any()
+        assert bool(found) == shared, (one, other)
+
+
+@pytest.mark.parametrize(
+    "use", [torch.sum, torch.clone, torch.Tensor.tolist, lambda x: x[0].item(), torch.zero_]
+)
+def test_host_uses_a_copy_that_is_under_way(world, found, use):
+    """passed"""
+    copy = ones(world).to("cpu", non_blocking=True)
+    torch.empty_like(copy[1:].view(-1).detach())
+    assert copy.is_pinned() and found == []
+    torch.accelerator.current_stream().synchronize()
+    use(copy)
+    assert found == []
+    use(ones(world).to("cpu", non_blocking=True))
+    assert found == ["stream-race"]
+
+
+def test_host_refills_the_source_of_a_copy(world, found):
+    """passed"""
+    staging = torch.ones(2, 4).pin_memory()
+    staging[0].to(world.device, non_blocking=True)
+    staging[0].sum()
+    staging[1].zero_()
+    assert found == []
+    staging[0].copy_(torch.zeros(4))
+    assert found == ["stream-race"]

@@ -1,4 +1,4 @@
-"""torch's own kinds of parallelism under strict checks. Each docstring states the verdict."""
+"""torch's own kinds of parallelism under the checks. Each docstring states the verdict."""
 
 import pytest
 import torch
@@ -7,7 +7,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import pipelining
-from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, powerSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -15,7 +16,10 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+import rankwise
+
 pair = pytest.mark.ranks(2, checks="strict")
+by_default = pytest.mark.ranks(2, continuous=True)
 four = pytest.mark.ranks(4, checks="strict")
 
 
@@ -95,14 +99,14 @@ def test_ddp_with_a_hook_and_a_sharded_optimizer(world):
     train(world, model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD), steps=4)
 
 
-@pair
+@by_default
 def test_ddp_that_is_bypassed(world):
     r"""failed: ^hazard: .*steps its optimizer at training.py:\d+.*\[ddp-unreduced\]"""
     model = DistributedDataParallel(network(world))
     train(world, model.module)
 
 
-@pair
+@by_default
 def test_ddp_whose_last_microbatch_is_not_reduced(world):
     r"""failed: ^hazard: .*steps its optimizer .*\[ddp-unreduced\]"""
     model = DistributedDataParallel(network(world))
@@ -131,12 +135,172 @@ def test_ddp_in_a_closure(world):
     torch.optim.SGD(model.parameters()).step(lambda: model(batch).sum().backward())
 
 
-@pair
+@by_default
 def test_ddp_that_a_closure_bypasses(world):
     r"""failed: ^hazard: .*steps its optimizer .*\[ddp-unreduced\]"""
     model = DistributedDataParallel(network(world))
     batch = torch.ones(4, device=world.device)
     torch.optim.SGD(model.parameters()).step(lambda: model.module(batch).sum().backward())
+
+
+def backward(world, model):
+    loss = model(torch.randn(6, 4, device=world.device) + world.rank).square().mean()
+    loss.backward()
+    return loss.detach()
+
+
+def unreduced_steps(world, before_step=lambda model, loss: None, after_step=lambda model: None):
+    model = DistributedDataParallel(network(world))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(4):
+        with model.no_sync():
+            before_step(model, backward(world, model))
+        optimizer.step()
+        after_step(model)
+        optimizer.zero_grad()
+
+
+LOGS = {
+    "loss": lambda model, loss: dist.all_reduce(loss),
+    "metrics": lambda model, loss: dist.all_reduce(loss.repeat(3)),
+    "object": lambda model, loss: dist.all_gather_object([None, None], loss.item()),
+    "clipped": lambda model, loss: (
+        dist.all_reduce(loss),
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01),
+    ),
+}
+
+
+@by_default
+@pytest.mark.parametrize("log", LOGS)
+def test_logging_reduces_no_gradients(world, log):
+    r"""failed: ^hazard: .*steps its optimizer .*\[ddp-unreduced\]"""
+    unreduced_steps(world, LOGS[log], lambda model: dist.all_reduce(torch.ones(2)))
+
+
+@by_default
+@rankwise.allow("ddp-unreduced")
+def test_unreduced_steps_that_are_allowed(world):
+    """passed"""
+    unreduced_steps(world)
+
+
+@pytest.mark.ranks(2, continuous=True, checks="off")
+def test_unreduced_steps_without_checks(world):
+    """passed"""
+    unreduced_steps(world)
+
+
+@pytest.mark.ranks(1)
+def test_ddp_in_a_world_of_one(world):
+    """passed"""
+    unreduced_steps(world)
+    train(world, with_a_spare_parameter(world), steps=1)
+
+
+def local_sgd(world):
+    averager = PeriodicModelAverager(period=3, warmup_steps=1)
+    unreduced_steps(world, after_step=lambda model: averager.average_parameters(model.parameters()))
+
+
+@by_default
+def test_local_sgd(world):
+    """passed"""
+    local_sgd(world)
+
+
+@pair
+def test_local_sgd_is_still_a_hazard(world):
+    r"""failed: ^hazard: .*only if the parameters are averaged instead \[ddp-unreduced\]"""
+    local_sgd(world)
+
+
+@by_default
+def test_gradients_that_the_test_compresses(world):
+    """passed"""
+
+    def reduce_a_few(model, loss):
+        few = model.module[0].weight.grad.data[0].clone()
+        dist.all_reduce(few)
+        model.module[0].weight.grad.data[0] = few
+
+    unreduced_steps(world, reduce_a_few)
+
+
+@by_default
+def test_optimizer_that_reduces_in_its_step(world):
+    """passed"""
+
+    class Reducing(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                dist.all_reduce(parameter.grad)
+
+    model = DistributedDataParallel(network(world))
+    train(world, model.module, Reducing(model.parameters(), {}))
+
+
+@by_default
+def test_penalty_in_a_backward_pass_of_its_own(world):
+    """passed"""
+    model = DistributedDataParallel(network(world))
+    backward(world, model)
+    sum(each.square().sum() for each in model.parameters()).backward()
+    torch.optim.SGD(model.parameters()).step()
+
+
+@by_default
+def test_gradients_that_are_thrown_away(world):
+    """passed"""
+    model = DistributedDataParallel(network(world))
+    for to_none in (False, True):
+        backward(world, model.module)
+        model.zero_grad(to_none)
+        torch.optim.SGD(model.parameters()).step()
+
+
+@by_default
+def test_adversaries_with_frozen_and_unrelated_parameters(world):
+    """passed"""
+    frozen = network(world)
+    frozen[0].requires_grad_(False)
+    maker, critic = DistributedDataParallel(frozen), DistributedDataParallel(network(world))
+    for _ in range(2):
+        with critic.no_sync():
+            train(world, nn.Sequential(maker, critic), torch.optim.SGD(maker.parameters()), steps=1)
+        train(world, network(world), steps=1)
+        critic.zero_grad()
+        train(world, critic, steps=1)
+
+
+@by_default
+def test_hook_that_means_to_reduce_nothing(world):
+    """passed"""
+    model = DistributedDataParallel(network(world))
+    model.register_comm_hook(None, debugging_hooks.noop_hook)
+    train(world, model)
+
+
+@by_default
+@pytest.mark.parametrize("static_graph", [False, True])
+def test_ddp_with_reentrant_checkpoints(world, static_graph):
+    """passed"""
+
+    class Checkpointed(nn.Sequential):
+        def forward(self, batch):
+            return torch.utils.checkpoint.checkpoint(self[1], self[0](batch), use_reentrant=True)
+
+    model = Checkpointed(network(world), network(world))
+    train(world, DistributedDataParallel(model, static_graph=static_graph), steps=3)
+
+
+@by_default
+def test_backward_pass_whose_error_is_expected(world):
+    """passed"""
+    model = DistributedDataParallel(network(world))
+    model.module[0].weight.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        backward(world, model)
 
 
 def with_a_spare_parameter(world):
@@ -145,7 +309,7 @@ def with_a_spare_parameter(world):
     return DistributedDataParallel(model)
 
 
-@pair
+@by_default
 def test_ddp_with_an_unused_parameter(world):
     r"""failed: ^hazard: .*DDP step at training.py:\d+.*\[ddp-unreduced\]"""
     train(world, with_a_spare_parameter(world), steps=1)

@@ -1,14 +1,13 @@
 """The hazards that only a rank itself can see. It enters them in its operation log."""
 
 import functools
-import sys
 
+from rankwise._backends import simulated
 from rankwise._events import operation_log
 from rankwise._rank import frames
 from rankwise._rank.hazards import buffers, gradients, handovers
 
 _streams_reported: set[tuple[str, str]] = set()
-_streams_watched = False
 
 
 @functools.cache
@@ -18,15 +17,14 @@ def install() -> None:
 
 
 def begin_test(checks: str) -> None:
-    global _streams_watched
-    checking, strict = checks != "off", checks == "strict"
-    operation_log.watch = functools.partial(buffers.watch, strict) if checking else None
+    checking = checks != "off"
+    operation_log.watch = buffers.watch if checking else None
+    operation_log.on_issue.clear()
     handovers.begin_test(checking)
-    gradients.begin_test(checking, strict)
+    gradients.begin_test(checking)
     _streams_reported.clear()
-    if strict != _streams_watched and "rankwise._backends.simulated.native" in sys.modules:
-        _streams_watched = strict
-        sys.modules["rankwise._backends.simulated"].watch_streams(_on_race if strict else None)
+    if simulated.device_type():
+        simulated.watch_streams(_on_race if checking else None)
 
 
 def _on_race(name: str, message: str) -> None:

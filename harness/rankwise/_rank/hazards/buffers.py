@@ -1,7 +1,8 @@
 """Notices a tensor that is written between an operation's issue and the wait for it.
 
 Autograd's version counter shows a write whenever it comes, so the finding is the same on every run.
-Views of one buffer share a counter, so for a part of a buffer only its contents can tell.
+Views of one buffer share a counter, and NumPy and `.data` go round it. A tensor that the operation
+only reads therefore has its contents compared too, which also tells a write of the same values.
 """
 
 import weakref
@@ -11,38 +12,92 @@ from dataclasses import dataclass
 import torch
 
 from rankwise._events import operation_log
+from rankwise._events.operation_log import GroupLog
 from rankwise._events.signatures import Signature
+from rankwise._rank.hazards import contents
+from rankwise._rank.tracing.groups import HOST_BACKENDS
 
 _MOST_WATCHED = 1024  # operations; more are outstanding only if nobody waits for them
-_MOST_COPIED = 1 << 20  # bytes of one tensor
 _GATHERS = ("all_gather", "gather")
 
 Tensors = Sequence[torch.Tensor]
+
+
+class _Contents:
+    """What a CPU tensor held when it was lent. This does not keep its memory alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._storage, self._size = weakref.ref(storage), storage.nbytes()
+        self._dtype = tensor.dtype
+        self._place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self._checksum = self._sum()
+
+    def _sum(self) -> int | None:
+        if (storage := self._storage()) is None or storage.nbytes() != self._size:
+            return None
+        view = torch.empty(0, dtype=self._dtype, device="cpu").set_(storage, *self._place)
+        return contents.checksum(view)
+
+    def has_changed(self) -> bool:
+        return self._sum() not in (self._checksum, None)
 
 
 @dataclass(eq=False)
 class _Lent:
     signature: Signature
     versions: dict[torch.Tensor, int]
-    copies: list[tuple[torch.Tensor, torch.Tensor]]
+    compared: set[torch.Tensor]  # those counters whose tensors are among `inputs`
+    inputs: list[_Contents]
     gathered: list[torch.Tensor]
+    followed: bool = False  # by a call that completes only after it
+
+    def check(self) -> None:
+        with contents.unobserved():
+            written = {each for each, then in self.versions.items() if each._version != then}
+            changed = any(each.has_changed() for each in self.inputs)
+        if changed or written:
+            self.report(doubtful=not (changed or written - self.compared))
 
     def inspect(self) -> None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            changed = any(each._version != then for each, then in self.versions.items()) or any(
-                tensor.untyped_storage().nbytes() and not torch.equal(tensor, copy)
-                for tensor, copy in self.copies
-            )
-            if self.gathered:
+        self.check()
+        if self.gathered:
+            with contents.unobserved():
                 _count_as_written(self.gathered)
-        if changed:
-            _report(self.signature)
+
+    def report(self, doubtful: bool) -> None:
+        signature = self.signature
+        where = signature.site.line
+        text = f"writes to a tensor while its {signature.name} at {where} is still outstanding"
+        # After an error, the test has good reason to abandon the rest of the group's work.
+        abandoned = any(group.name == signature.group for group in operation_log.alerted.copy())
+        doubtful = doubtful or self.followed or abandoned or len(signature.ranks) == 1
+        operation_log.hazard("buffer-written", text, where, doubtful)
 
 
 # An operation is in these until its inspection has been run and dropped.
 _watched: weakref.WeakValueDictionary[int, _Lent] = weakref.WeakValueDictionary()
 _receiving: weakref.WeakValueDictionary[tuple[torch.device, int], _Lent]
 _receiving = weakref.WeakValueDictionary()
+
+
+def _on_issue(_: GroupLog, later: Signature) -> None:
+    """A barrier comes after its group's earlier collectives, and on a device every call does.
+
+    A wait for that call is as good as a wait for them, so from here on a write proves nothing.
+    """
+    if not _watched:
+        operation_log.on_issue.discard(_on_issue)
+    if later.backend in HOST_BACKENDS and later.name != "barrier":
+        return
+    for lent in [each for ref in _watched.valuerefs() if (each := ref()) and not each.followed]:
+        earlier = lent.signature
+        ordered = earlier.kind == "collective" or earlier.backend not in HOST_BACKENDS
+        # A call is watched before it is issued, so it meets itself here, with no inspection yet.
+        entered = lent.inspect in operation_log.inspections.copy().values()
+        if ordered and entered and (earlier.group, earlier.backend) == (later.group, later.backend):
+            lent.check()
+            lent.followed = True
 
 
 def _count_as_written(gathered: Tensors) -> None:
@@ -69,45 +124,55 @@ def _has_own_counter(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _contents(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+def _span(tensor: torch.Tensor) -> range:
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
 
 
-def _is_copied(tensor: torch.Tensor, written: set[int]) -> bool:
-    plain = tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    small = plain and not tensor.is_quantized and tensor.nbytes <= _MOST_COPIED
-    return small and tensor.untyped_storage().data_ptr() not in written
+def _comparable(reads: Tensors, writes: Tensors) -> list[torch.Tensor]:
+    """The CPU inputs that the operation itself leaves alone."""
+    inputs = [each for each in reads if each.is_cpu and contents.on_host(each) is not None]
+    outputs = [_span(each) for each in writes] if inputs else []
+    return [
+        tensor
+        for tensor, span in zip(inputs, map(_span, inputs), strict=True)
+        if all(span.stop <= each.start or each.stop <= span.start for each in outputs)
+    ]
 
 
-def watch(
-    strict: bool, signature: Signature, reads: Tensors, writes: Tensors
-) -> Callable[[], None] | None:
+def watch(signature: Signature, reads: Tensors, writes: Tensors) -> Callable[[], None] | None:
+    if signature.site.via == "send":  # it waits at once
+        return None
     while len(operation_log.inspections) >= _MOST_WATCHED:
         operation_log.inspections.pop(min(operation_log.inspections), bool)()
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    if signature.name == "broadcast" and signature.peer == _own_rank():
+        reads, writes = writes, ()
+    with contents.unobserved():
         reads, writes = ([t for t in each if _is_watchable(t)] for each in (reads, writes))
-        counters = [_counter(tensor) for tensor in (*reads, *writes) if _has_own_counter(tensor)]
-        copies = []
-        if strict:
-            written = {tensor.untyped_storage().data_ptr() for tensor in writes}
-            held = [_contents(tensor) for tensor in reads if _is_copied(tensor, written)]
-            copies = [(tensor, tensor.clone()) for tensor in held]
+        counters = {id(t): _counter(t) for t in (*reads, *writes) if _has_own_counter(t)}
+        inputs = _comparable(reads, writes)
         gathers = signature.name in _GATHERS
-        gathered = [_counter(tensor) for tensor in writes if gathers and not tensor.is_inference()]
+        watched = _Lent(
+            signature,
+            {each: each._version for each in counters.values()},
+            {counters[id(each)] for each in inputs if id(each) in counters},
+            [_Contents(each) for each in inputs],
+            [_counter(tensor) for tensor in writes if gathers and not tensor.is_inference()],
+        )
         targets = [(t.device, t.data_ptr()) for t in writes] if signature.name == "recv" else []
     for target in targets:
         if (earlier := _receiving.get(target)) and earlier.signature.peer != signature.peer:
-            _report(earlier.signature)
-    watched = _Lent(signature, {each: each._version for each in counters}, copies, gathered)
+            earlier.report(doubtful=False)
     _receiving.update(dict.fromkeys(targets, watched))
     _watched[id(watched)] = watched
+    operation_log.on_issue.add(_on_issue)
     return watched.inspect
 
 
-def _report(signature: Signature) -> None:
-    where = signature.site.line
-    text = f"writes to a tensor while its {signature.name} at {where} is still outstanding"
-    operation_log.hazard("buffer-written", text, where)
+def _own_rank() -> int | None:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else None
 
 
 def end_test() -> None:

@@ -111,7 +111,8 @@ def _holding(condition: Any) -> None:
 
 def _starting(thread: threading.Thread) -> None:
     _follow_conditions()
-    operation_log.on_issue = _issue if _checking else None
+    if _checking:
+        operation_log.on_issue.add(_issue)
     _clocks[thread] = _own.clock.copy()
 
 
@@ -157,6 +158,7 @@ def install() -> None:
 def begin_test(checking: bool) -> None:
     global _checking
     _checking = checking
-    operation_log.on_issue = _issue if checking and threading.active_count() > 1 else None
+    if checking and threading.active_count() > 1:
+        operation_log.on_issue.add(_issue)
     _uses.clear()
     _reported.clear()
