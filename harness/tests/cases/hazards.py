@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
 
 import rankwise
@@ -99,6 +100,14 @@ def test_write_before_a_barrier(world):
     dist.all_reduce(total := torch.ones(4), async_op=True)
     total /= 3
     dist.barrier()
+
+
+@by_default
+def test_input_of_a_functional_result_that_is_never_used(world):
+    """passed"""
+    functional.all_gather_tensor(own := torch.ones(4), 0, world.group)
+    own.zero_()
+    dist.all_reduce(own)
 
 
 @by_default

@@ -12,7 +12,12 @@ from torch import nn
 from torch.distributed import rpc
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffload,
+    CPUOffloadPolicy,
+    FullyShardedDataParallel,
+    fully_shard,
+)
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -71,6 +76,21 @@ class TestTraining(MultiProcContinuousTest):
         loss_of(model(self.share)).backward()
         with FullyShardedDataParallel.summon_full_params(model, with_grads=True):
             self.assertEqual(gradients(model), expected)
+
+    def test_offloading_is_no_race_with_the_host(self):
+        """passed"""
+        first = FullyShardedDataParallel(
+            copy.deepcopy(self.model), device_id=self.device, cpu_offload=CPUOffload(True)
+        )
+        second = fully_shard(self.model, mesh=self.mesh, offload_policy=CPUOffloadPolicy())
+        optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], foreach=False)
+        for _ in range(3):
+            losses = [loss_of(model(self.share)) for model in (first, second)]
+            for loss in losses:
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        self.assertEqual(*losses)
 
     def test_fsdp2_and_its_checkpoint(self):
         """passed"""

@@ -14,11 +14,12 @@ import torch
 from rankwise._events import operation_log
 from rankwise._events.operation_log import GroupLog
 from rankwise._events.signatures import Signature
+from rankwise._rank import frames
 from rankwise._rank.hazards import contents
-from rankwise._rank.tracing.groups import HOST_BACKENDS
 
 _MOST_WATCHED = 1024  # operations; more are outstanding only if nobody waits for them
 _GATHERS = ("all_gather", "gather")
+_CONCURRENT = ("gloo", "mpi", "ucc")  # their operations may complete in any order
 
 Tensors = Sequence[torch.Tensor]
 
@@ -50,14 +51,18 @@ class _Lent:
     compared: set[torch.Tensor]  # those counters whose tensors are among `inputs`
     inputs: list[_Contents]
     gathered: list[torch.Tensor]
-    followed: bool = False  # by a call that completes only after it
+    functional: bool
+    excused: bool = False  # a write from here on proves nothing
 
-    def check(self) -> None:
+    def check(self) -> bool:
+        """Report a write, and say whether it mattered."""
         with contents.unobserved():
             written = {each for each, then in self.versions.items() if each._version != then}
             changed = any(each.has_changed() for each in self.inputs)
-        if changed or written:
-            self.report(doubtful=not (changed or written - self.compared))
+        matters = changed or bool(written - self.compared)
+        if matters or written:
+            self.report(doubtful=not matters)
+        return matters
 
     def inspect(self) -> None:
         self.check()
@@ -71,7 +76,7 @@ class _Lent:
         text = f"writes to a tensor while its {signature.name} at {where} is still outstanding"
         # After an error, the test has good reason to abandon the rest of the group's work.
         abandoned = any(group.name == signature.group for group in operation_log.alerted.copy())
-        doubtful = doubtful or self.followed or abandoned or len(signature.ranks) == 1
+        doubtful = doubtful or self.excused or abandoned or len(signature.ranks) == 1
         operation_log.hazard("buffer-written", text, where, doubtful)
 
 
@@ -81,6 +86,10 @@ _receiving: weakref.WeakValueDictionary[tuple[torch.device, int], _Lent]
 _receiving = weakref.WeakValueDictionary()
 
 
+def _outstanding() -> list[_Lent]:
+    return [each for ref in _watched.valuerefs() if (each := ref())]
+
+
 def _on_issue(_: GroupLog, later: Signature) -> None:
     """A barrier comes after its group's earlier collectives, and on a device every call does.
 
@@ -88,22 +97,20 @@ def _on_issue(_: GroupLog, later: Signature) -> None:
     """
     if not _watched:
         operation_log.on_issue.discard(_on_issue)
-    if later.backend in HOST_BACKENDS and later.name != "barrier":
+    if later.backend in _CONCURRENT and later.name != "barrier":
         return
-    for lent in [each for ref in _watched.valuerefs() if (each := ref()) and not each.followed]:
+    for lent in [each for each in _outstanding() if not each.excused]:
         earlier = lent.signature
-        ordered = earlier.kind == "collective" or earlier.backend not in HOST_BACKENDS
+        ordered = earlier.kind == "collective" or earlier.backend not in _CONCURRENT
         # A call is watched before it is issued, so it meets itself here, with no inspection yet.
         entered = lent.inspect in operation_log.inspections.copy().values()
         if ordered and entered and (earlier.group, earlier.backend) == (later.group, later.backend):
-            lent.check()
-            lent.followed = True
+            lent.excused = not lent.check()
 
 
 def _count_as_written(gathered: Tensors) -> None:
     """Autograd relies on a gather's copies being counted. They are not the test's own writes."""
-    watched = [each for ref in _watched.valuerefs() if (each := ref())]
-    before = [(w.versions, each, each._version) for w in watched for each in w.versions]
+    before = [(w.versions, each, each._version) for w in _outstanding() for each in w.versions]
     torch.autograd.graph.increment_version(gathered)
     for versions, counter, version in before:
         versions[counter] += counter._version - version
@@ -148,7 +155,7 @@ def watch(signature: Signature, reads: Tensors, writes: Tensors) -> Callable[[],
     while len(operation_log.inspections) >= _MOST_WATCHED:
         operation_log.inspections.pop(min(operation_log.inspections), bool)()
     if signature.name == "broadcast" and signature.peer == _own_rank():
-        reads, writes = writes, ()
+        reads, writes = (*reads, *writes), ()
     with contents.unobserved():
         reads, writes = ([t for t in each if _is_watchable(t)] for each in (reads, writes))
         counters = {id(t): _counter(t) for t in (*reads, *writes) if _has_own_counter(t)}
@@ -160,6 +167,7 @@ def watch(signature: Signature, reads: Tensors, writes: Tensors) -> Callable[[],
             {counters[id(each)] for each in inputs if id(each) in counters},
             [_Contents(each) for each in inputs],
             [_counter(tensor) for tensor in writes if gathers and not tensor.is_inference()],
+            frames.in_functional_collective(),
         )
         targets = [(t.device, t.data_ptr()) for t in writes] if signature.name == "recv" else []
     for target in targets:
@@ -176,5 +184,7 @@ def _own_rank() -> int | None:
 
 
 def end_test() -> None:
+    for lent in _outstanding():
+        lent.excused |= lent.functional  # any use of its result would have waited
     for serial in list(operation_log.inspections):
         operation_log.inspections.pop(serial, bool)()
