@@ -23,6 +23,7 @@ class Difference(NamedTuple):
     name: str
     odd: Calls
     how: str  # follows the first odd call in a sentence
+    doubtful: bool = False
 
 
 def _vote(
@@ -194,7 +195,9 @@ def hazards(match: Match) -> Iterator[Difference]:
         send, recv = pair
         sent, room = send.signature.sends[0], recv.signature.recvs[0]
         if sent[0] != room[0]:
-            yield _into("message-dtype", send, recv)
+            # Raw bytes on one side are a way to send anything at all.
+            raw = room[0] == "uint8" or (sent[0] == "uint8" and _bytes(sent) == _bytes(room))
+            yield _into("message-dtype", send, recv)._replace(doubtful=raw or not sent[1])
         elif sent[1] != room[1]:
             yield _into("message-size", send, recv)
         elif _shape(send.signature) != _shape(recv.signature):
@@ -225,7 +228,7 @@ def table(calls: Calls, absent: Sequence[int] = ()) -> str:
 
 
 def finding(difference: Difference, match: Match) -> CheckFinding:
-    name, (odd, *_), how = difference
+    name, (odd, *_), how, doubtful = difference
     site = odd.signature.site
     text = f"calls {odd.located()}"
     if site.handling:
@@ -246,4 +249,5 @@ def finding(difference: Difference, match: Match) -> CheckFinding:
         tuple(dict.fromkeys(call.error for call in match.calls if call.error)),
         bool(site.handling),
         odd.signature.kind,
+        doubtful,
     )

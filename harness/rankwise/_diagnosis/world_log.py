@@ -10,7 +10,7 @@ from dataclasses import replace
 from rankwise._diagnosis import comparison, leftovers
 from rankwise._diagnosis.group_order import GroupOrder
 from rankwise._diagnosis.matching import MESSAGES, LoggedCall, Match, Matcher, channel
-from rankwise._events.findings import CURES, Checked, CheckFinding
+from rankwise._events.findings import CURES, PROOFS, Checked, CheckFinding
 from rankwise._events.ring import Entry, Moment
 from rankwise._events.waits import Operation, Snapshot
 
@@ -52,7 +52,7 @@ class WorldLog:
         self._wildcards: dict[Key, LoggedCall] = {}  # recvs from any rank, of unknown source
         self._unordered: set[Hashable] = set()  # where such a recv leaves the turns unknown
         self._closed.clear()
-        self._hazards: dict[tuple[str, str], CheckFinding] = {}
+        self._hazards: dict[tuple[str, str, bool], CheckFinding] = {}
         self._unwaited: dict[Key, LoggedCall] = {}
         self._orders: defaultdict[str, GroupOrder] = defaultdict(GroupOrder)
 
@@ -74,7 +74,7 @@ class WorldLog:
             elif moment == Moment.SOURCE:
                 self._source((rank, serial), number, tag)
             elif moment == Moment.HAZARD:
-                self._note(CheckFinding(data[0], (rank,), at, data[1], data[2]))
+                self._note(CheckFinding(data[0], (rank,), at, data[1], data[2], doubtful=data[3]))
             elif moment == Moment.CLOSE:
                 self._closed.add((rank, data))
             elif moment == Moment.RENUMBERED:
@@ -159,7 +159,8 @@ class WorldLog:
         self._forget(match)
         if self._checking and not comparison.is_plain(match) and not self._is_unsure(match):
             for difference in comparison.hazards(match):
-                known = self._hazards.get((difference.name, difference.odd[0].signature.site.line))
+                where = difference.odd[0].signature.site.line
+                known = self._hazards.get((difference.name, where, difference.doubtful))
                 if known is None and not any(comparison.errors(match)):
                     self._note(comparison.finding(difference, match))
 
@@ -196,14 +197,15 @@ class WorldLog:
     def _note(self, found: CheckFinding) -> None:
         self._add(self._hazards, found)
 
-    def _add(self, hazards: dict[tuple[str, str], CheckFinding], found: CheckFinding) -> None:
-        if found.name in self._allowed or len(hazards) >= _MOST_KEPT:
+    def _add(self, hazards: dict[tuple[str, str, bool], CheckFinding], found: CheckFinding) -> None:
+        if found.name in self._allowed or (len(hazards) >= _MOST_KEPT and found.name not in PROOFS):
             return
-        known = hazards.setdefault((found.name, found.where), found)
+        key = found.name, found.where, found.doubtful
+        known = hazards.setdefault(key, found)
         ranks = tuple(sorted({*known.ranks, *found.ranks}))
         if ranks != known.ranks:  # the lowest rank speaks, whichever came first
             first = min(known, found, key=lambda each: each.ranks[0])
-            hazards[found.name, found.where] = replace(first, ranks=ranks)
+            hazards[key] = replace(first, ranks=ranks)
 
     def explain(self, snapshot: Snapshot) -> Snapshot:
         """Add what each wait lacks. The logs must have been read since the snapshot was taken."""

@@ -33,8 +33,7 @@ alerted: set[Group] = set()  # where a wait has raised, so that further errors a
 inspections: dict[int, Callable[[], None]] = {}
 # Is given a call, the tensors that it only reads and those that it writes. Returns its inspection.
 watch: Callable[[Signature, Sequence[Any], Sequence[Any]], Callable[[], None] | None] | None = None
-on_issue: Callable[["GroupLog", Signature], None] | None = None
-exchanges = 0  # how many operations this rank has issued that could combine gradients
+on_issue: set[Callable[["GroupLog", Signature], None]] = set()
 _serials = itertools.count(1)
 
 
@@ -66,11 +65,8 @@ class GroupLog:
 
     def issue(self, signature: Signature, tag: int = 0) -> Operation:
         """Enter a call that the backend is about to get. `accept` or `refuse` must follow."""
-        global exchanges
-        if signature.name not in ("barrier", "broadcast"):
-            exchanges += 1
-        if on_issue is not None:
-            on_issue(self, signature)
+        for notice in tuple(on_issue):
+            notice(self, signature)
         if signature.kind == "collective":
             number = self._collectives = self._collectives + 1
         else:
@@ -179,9 +175,9 @@ def tell(moment: Moment, data: Any) -> None:
         ring.tell(moment, data)
 
 
-def hazard(name: str, text: str, where: str) -> None:
+def hazard(name: str, text: str, where: str, doubtful: bool = False) -> None:
     """Report what only this rank can see. `text` completes a sentence that starts with the rank."""
-    tell(Moment.HAZARD, (name, text, where))
+    tell(Moment.HAZARD, (name, text, where, doubtful))
 
 
 class waiting:

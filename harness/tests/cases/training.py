@@ -175,7 +175,7 @@ LOGS = {
 @pytest.mark.parametrize("log", LOGS)
 def test_logging_reduces_no_gradients(world, log):
     r"""failed: ^hazard: .*steps its optimizer .*\[ddp-unreduced\]"""
-    unreduced_steps(world, LOGS[log], lambda model: dist.all_reduce(torch.ones(2)))
+    unreduced_steps(world, LOGS[log], lambda _: dist.all_reduce(torch.ones(2).to(world.device)))
 
 
 @by_default
