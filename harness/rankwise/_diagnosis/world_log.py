@@ -11,7 +11,7 @@ from rankwise._diagnosis import comparison, leftovers
 from rankwise._diagnosis.group_order import GroupOrder
 from rankwise._diagnosis.matching import MESSAGES, LoggedCall, Match, Matcher, channel
 from rankwise._diagnosis.numbering import Numbering
-from rankwise._events.findings import CURES, Checked, CheckFinding
+from rankwise._events.findings import CURES, PROOFS, Checked, CheckFinding
 from rankwise._events.operation_log import UNCHECKED
 from rankwise._events.ring import Entry, Moment
 from rankwise._events.waits import Operation, Snapshot
@@ -62,7 +62,7 @@ class WorldLog:
         self._wildcards: dict[Key, LoggedCall] = {}  # recvs from any rank, of unknown source
         self._unordered: set[Hashable] = set()  # where such a recv leaves the turns unknown
         self._closed.clear()
-        self._hazards: dict[tuple[str, str], CheckFinding] = {}
+        self._hazards: dict[tuple[str, str, bool], CheckFinding] = {}
         self._unwaited: dict[Key, LoggedCall] = {}
         self._orders: defaultdict[str, GroupOrder] = defaultdict(GroupOrder)
 
@@ -87,7 +87,7 @@ class WorldLog:
             elif moment == Moment.SOURCE:
                 self._source((rank, serial), number, tag)
             elif moment == Moment.HAZARD:
-                self._note(CheckFinding(data[0], (rank,), at, data[1], data[2]))
+                self._note(CheckFinding(data[0], (rank,), at, data[1], data[2], doubtful=data[3]))
             elif moment == Moment.CLOSE:
                 self._closed.add((rank, data))
         self._replay(final=False)
@@ -182,7 +182,8 @@ class WorldLog:
                 self._note(CheckFinding(UNCHECKED, (recv.rank,), recv.at, text, where))
         else:
             for difference in comparison.hazards(match):
-                known = self._hazards.get((difference.name, difference.odd[0].signature.site.line))
+                where = difference.odd[0].signature.site.line
+                known = self._hazards.get((difference.name, where, difference.doubtful))
                 if known is None and not any(comparison.errors(match)):
                     self._note(comparison.finding(difference, match))
 
@@ -220,11 +221,11 @@ class WorldLog:
     def _note(self, found: CheckFinding) -> None:
         self._add(self._hazards, found)
 
-    def _add(self, hazards: dict[tuple[str, str], CheckFinding], found: CheckFinding) -> None:
-        if found.name in self._allowed or len(hazards) >= _MOST_KEPT:
+    def _add(self, hazards: dict[tuple[str, str, bool], CheckFinding], found: CheckFinding) -> None:
+        if found.name in self._allowed or (len(hazards) >= _MOST_KEPT and found.name not in PROOFS):
             return
         # One line of the test may escape the checks for several reasons.
-        key = found.text if found.name == UNCHECKED else found.name, found.where
+        key = found.text if found.name == UNCHECKED else found.name, found.where, found.doubtful
         known = hazards.setdefault(key, found)
         ranks = tuple(sorted({*known.ranks, *found.ranks}))
         if ranks != known.ranks:  # the lowest rank speaks, whichever came first
