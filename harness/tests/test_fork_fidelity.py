@@ -1,5 +1,6 @@
 """A fork hides nothing that separate interpreters would show, and shows nothing that they hide."""
 
+import gzip
 import re
 import shlex
 
@@ -55,6 +56,38 @@ FILES = {
         os.mkdir(f"{FOLDER.name}/used")
         assert len(set(everyones(FOLDER.name))) == 3
     """,
+    "saved": """
+    SAVED = f"{os.path.dirname(__file__)}/{os.getpid()}.pt"
+    torch.save(torch.ones(1), SAVED)
+
+    @pytest.mark.ranks(3)
+    def test_saved(world):
+        assert len(set(everyones(SAVED))) == 3
+    """,
+    "plain": """
+    import subprocess, uuid
+
+    print("an import may print, and ask another program", subprocess.check_output("pwd"))
+    NAME = uuid.uuid4()
+
+    @pytest.mark.ranks(3)
+    def test_plain(world):
+        assert len(set(everyones(NAME))) < 3, "no rank shared a template"
+    """,
+    "unclosed": """
+    import gzip, json
+
+    class Logs:
+        imported = open(f"{__file__}.txt", "a")
+
+    @pytest.mark.parametrize("ending", ["passes", "fails"])
+    @pytest.mark.ranks(1)
+    def test_unclosed(world, ending):
+        Logs.imported.write(f"{ending} ")
+        json.kept = Logs.packed = gzip.open(f"{ending}.gz", "wt")
+        json.kept.write("whole")
+        assert ending == "passes"
+    """,
     "position": """
     SOURCE = open(__file__, "rb", buffering=0)
 
@@ -81,9 +114,19 @@ def run(folder):
     return driver.run_pytest(folder, "--rankwise-seed=5", env=variables)
 
 
-@pytest.mark.parametrize("name", ["rank", "memory", "folder", "position"])
+@pytest.mark.parametrize("name", ["rank", "memory", "folder", "position", "saved"])
 def test_each_rank_has_its_own_import(run, name):
     driver.assert_verdict(run, f"test_{name}", "passed")
+
+
+def test_a_harmless_import_is_shared(run):
+    driver.assert_verdict(run, "test_plain", "passed")
+
+
+def test_files_that_a_test_never_closed_are_whole(run, folder):
+    assert (folder / "test_unclosed.py.txt").read_text() == "passes fails "
+    for ending in ("passes", "fails"):
+        assert gzip.decompress((folder / f"{ending}.gz").read_bytes()) == b"whole"
 
 
 def test_the_slower_start_is_explained_and_leaves_nothing(run, folder):

@@ -133,6 +133,51 @@ def test_nothing_outlives_a_signalled_runner(tmp_path, traces, number):
         assert "test_hangs (" in cases["Test.test_hangs"].text
 
 
+def test_a_full_disk_is_named(tmp_path, traces):
+    source = """
+        import contextlib, mmap, os, tempfile
+        import pytest, rankwise
+
+        FILLER = os.path.join(tempfile.gettempdir(), "filler")
+
+        def fill(rank=0):
+            with contextlib.suppress(OSError), open(FILLER, "ab", 0) as file:
+                while True:
+                    file.write(bytes(4096))
+
+        def communicate(rank):
+            import torch, torch.distributed as dist
+            dist.init_process_group("gloo")
+            fill()
+            for _ in range(300):
+                dist.all_reduce(torch.ones(1))
+            os.remove(FILLER)
+
+        def touch_a_page(rank):
+            with tempfile.TemporaryFile() as file:
+                file.truncate(4096)
+                fill()
+                mmap.mmap(file.fileno(), 0)[0] = 1
+
+        def test_fills_during_the_test():
+            rankwise.spawn(communicate)
+
+        def test_a_mapping_of_the_tests_own():
+            rankwise.spawn(touch_a_page)
+
+        def test_full_from_the_start():
+            fill()
+            os.truncate(FILLER, os.path.getsize(FILLER) - 16 * 4096)
+            rankwise.spawn(touch_a_page, nprocs=3)
+    """
+    mount = 'mount -t tmpfs -o size=16m none "$TMPDIR" && exec "$@"'
+    options = {"env": traces.variables, "prefix": ["unshare", "-rm", "sh", "-c", mount, "sh"]}
+    run = driver.run_pytest(tmp_path, driver.write(tmp_path, source), "--capture=sys", **options)
+    driver.assert_verdict(run, "test_fills_during_the_test", "passed")
+    driver.assert_verdict(run, "test_a_mapping_of_the_tests_own", "failed: ^rank 0 ran out of disk")
+    driver.assert_verdict(run, "test_full_from_the_start", "failed: No space left.*set TMPDIR")
+
+
 def test_eight_runs_at_once(tmp_path):
     source = """
         import os, pathlib, time

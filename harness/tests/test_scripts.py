@@ -1,5 +1,6 @@
 """`rankwise run`, and `rankwise.spawn` in a program."""
 
+import os
 import re
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from harness.tests import driver
+from rankwise._cli import _agents
+from rankwise._settings import UsageError
 
 TRAIN = """
     import argparse, os, sys
@@ -98,12 +101,68 @@ def test_a_hunt_leaves_a_bundle_that_reproduces(project, tmp_path_factory):
         (["--nproc-per-node=0", "train.py"], "it must be 1 or more"),
         (["--no-python", "train.py"], "unrecognized arguments: --no-python"),
         ([], "name a script"),
+        (["--nnodes=2", "--node-rank=1", "train.py"], "several agents of a job (--node-rank 1)"),
     ],
 )
 def test_bad_input_is_named(project, arguments, complaint):
     done = rankwise(project, "run", *arguments)
     assert done.returncode == 2
     assert complaint in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "nodes", "refused"),
+    [
+        ("SLURM_PROCID=0 SLURM_NTASKS=2", 2, True),
+        ("SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 ENVIRONMENT=BATCH", 2, True),
+        ("OMPI_COMM_WORLD_SIZE=2", 2, True),
+        ("PMI_SIZE=2", 2, True),
+        ("PET_NNODES=1:4", 1, True),
+        ("SLURM_PROCID=1 SLURM_NTASKS=2", 1, False),  # a sweep of separate jobs
+        ("SLURM_NTASKS=2", 2, False),  # the shell of salloc
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=4294967290", 2, False),  # and on a node
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 ENVIRONMENT=BATCH", 2, False),
+        ("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_STEP_ID=3 SLURM_STEP_NUM_TASKS=1", 2, False),
+    ],
+)
+def test_one_of_several_agents_is_refused(monkeypatch, variables, nodes, refused):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+        if refused:
+            with pytest.raises(UsageError, match="Start it once"):
+                _agents.require_alone(nodes, None)
+        else:
+            _agents.require_alone(nodes, None)
+
+
+@pytest.mark.parametrize(
+    ("options", "source", "says"),
+    [
+        ("--device=cuda --simulate", "torch.cuda._compile_kernel('', 'idle')", "not simulated"),
+        ("--faults=kill(rank=1,at='step') --nproc-per-node=2", "faults.step()", "on rank 1"),
+        ("--hunt=1", "import pytest; pytest.xfail('later')", "later"),
+    ],
+)
+def test_only_a_script_that_ran_to_its_end_exits_with_0(tmp_path, options, source, says):
+    script = driver.write(tmp_path, f"import torch\nfrom rankwise import faults\n{source}", "a.py")
+    words = ["run", "--record=run.jsonl", *options.split(), script]
+    done = rankwise(tmp_path, *words, PYTEST_ADDOPTS="--collect-only")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert says in done.stdout
+
+
+def test_what_a_script_leaves_on_its_nodes_is_kept(tmp_path):
+    source = """
+        import os, pathlib, tempfile
+        pathlib.Path(tempfile.gettempdir(), "model.pt").write_text(os.environ["GROUP_RANK"])
+    """
+    (temporary := tmp_path / "tmp").mkdir()
+    script = driver.write(tmp_path, source)
+    done = rankwise(tmp_path, "run", "--nnodes=2", script, TMPDIR=str(temporary))
+    assert done.returncode == 0, done.stderr
+    kept = Path(re.search("is kept in (.*):", done.stderr)[1])
+    files = sorted(path for path in kept.rglob("*") if path.is_file())
+    assert [(path.name, path.read_text()) for path in files] == [("model.pt", n) for n in "01"]
 
 
 def test_spawn_in_a_program_with_a_long_temporary_folder(tmp_path):

@@ -6,13 +6,12 @@ import json
 import math
 import os
 import sys
-import unittest
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NoReturn
 
 from rankwise import _hardware, _settings
-from rankwise._cli import _runs, hunt
+from rankwise._cli import _agents, _runs, hunt
 from rankwise._frontends import elastic, rerun
 from rankwise._frontends.runner import ProgramRunner, RankFailure
 from rankwise._settings import UsageError
@@ -24,6 +23,8 @@ _OF_AGENTS += ("monitor-interval", "start-method")  # type: ignore[assignment]
 _OF_PYTEST = ("adopt", "torchrun", "world_size", "strict_leaks", "shuffle", "max_skips")
 _OF_TORCHRUN = ("restarts",)  # it has an option of its own
 _NEEDS_PYTEST = ("bundles", "record", "repeat", "retries", "schedule")
+# These are meant for a run of tests. Under them pytest could leave the script out, or excuse it.
+_STEERING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "RANKWISE_QUARANTINE", "RANKWISE_QUARANTINED")
 _SETTINGS = [
     name
     for name, declared in _settings.DECLARED.items()
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("local-ranks-filter", type=_ranks, metavar="N,N", help="show only these ranks' output")
     add("hunt", type=_runs.count, metavar="RUNS", help="look for a race, as `rankwise hunt` does")
     add("crashes", action="store_true", help="try a crash at each point, as `hunt --crashes` does")
-    add("node-rank", choices=["0"], help=argparse.SUPPRESS)
+    add("node-rank", type=int, help=argparse.SUPPRESS)
     add("tee", "-t", choices=["0", "1", "2", "3"], help=argparse.SUPPRESS)
     add("role", default="default", help=argparse.SUPPRESS)
     add("rdzv-id", default="none", help=argparse.SUPPRESS)
@@ -68,8 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS")
     parser.epilog = (
         "torchrun's options for its rendezvous are accepted, and change nothing. There is no time "
-        "limit unless --timeout gives one. Exit code: 0 if every rank passed, 1 if not, 2 if the "
-        "script could not be started."
+        "limit unless --timeout gives one. Exit code: 0 if every rank ran to its end and passed, "
+        "1 if not, 2 if the script could not be started."
     )
 
 
@@ -101,6 +102,7 @@ def _describe(
         raise UsageError("name a script, as in `rankwise run --nproc-per-node 4 train.py`")
     most = options.nnodes and options.nnodes.rpartition(":")[2]
     nodes = _settings.chosen("nodes", most, "--nnodes: the number of") or settings.nodes
+    _agents.require_alone(nodes, options.node_rank)
     if options.max_restarts < 0:
         raise UsageError(f"--max-restarts is {options.max_restarts}: it must be 0 or more")
     script = elastic.Script(words[0], options.module, words[1:])
@@ -124,12 +126,9 @@ def _directly(agent: elastic.Agent, script: elastic.Script, arguments: Sequence[
     chosen = ProgramRunner(_command(arguments), script.target)
     with contextlib.closing(chosen.session):
         try:
-            chosen.settle(script.target, elastic.run_script(chosen, agent, script)[0])
+            elastic.require_end(chosen, script.target, elastic.run_script(chosen, agent, script)[0])
         except RankFailure as failure:
             print(f"\n{failure}", file=sys.stderr)
-            return 1
-        except unittest.SkipTest as skip:
-            print(f"\nThe script did not run to its end: {skip}", file=sys.stderr)
             return 1
     return 0
 
@@ -140,7 +139,11 @@ def _command(arguments: Sequence[str]) -> list[str]:
 
 
 def _as_a_test(options: argparse.Namespace, agent: elastic.Agent, script: elastic.Script) -> int:
+    hidden = {name: os.environ.pop(name) for name in _STEERING if name in os.environ}
+    hidden["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "")
+    agent = replace(agent, variables={**agent.variables, **hidden})  # the script may run a pytest
     described = {
+        "target": script.target,
         "module": script.target if script.is_module else None,
         "arguments": script.arguments,
         "agent": asdict(agent),

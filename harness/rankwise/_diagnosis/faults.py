@@ -113,6 +113,8 @@ def _from_exit(end: Exited, leaving: Leaving | None) -> Fault:
     if end.last_words:
         parts.append(f"Its last output:\n{end.last_words}")
     what = f"{words.ending(end.code)} {_DURING[phase]}"
+    if end.full:
+        what = f"ran out of disk space {_DURING[phase]}: {end.full} is full, so free some there"
     if abort := _MPI_ABORT.search(end.last_words):
         what = f"aborted the MPI job {_DURING[phase]}: {abort[abort.lastindex or 0]}"
     return Fault(

@@ -50,18 +50,16 @@ def path(stem: str) -> str:
     return f"{stem}.ring"
 
 
-def _map(stem: str, flags: int) -> mmap.mmap:
-    fd = os.open(path(stem), os.O_RDWR | flags, 0o600)
-    try:
-        os.ftruncate(fd, _HEADER + _SIZE)
-        return mmap.mmap(fd, 0)
-    finally:
-        os.close(fd)
+def allocated(file: str, size: int) -> mmap.mmap:
+    """A new file, mapped. On a full disk this raises, where a sparse file gives SIGBUS later."""
+    with open(file, "w+b", 0) as opened:
+        os.posix_fallocate(opened.fileno(), 0, size)
+        return mmap.mmap(opened.fileno(), size)
 
 
 class RingWriter:
     def __init__(self, stem: str) -> None:
-        self._ring = _map(stem, os.O_CREAT)
+        self._ring = allocated(path(stem), _HEADER + _SIZE)
         self._counts = memoryview(self._ring)[:_HEADER].cast("Q")
         self._known: dict[Signature, int] = {}
         self._queue: deque[bytes] = deque()
@@ -168,8 +166,9 @@ class RingReader:
     def _take(self) -> bytes:
         if self._ring is None:
             try:
-                self._ring = _map(self._stem, 0)
-            except FileNotFoundError:  # the rank has not come that far
+                with open(path(self._stem), "r+b", 0) as file:
+                    self._ring = mmap.mmap(file.fileno(), _HEADER + _SIZE)
+            except (FileNotFoundError, ValueError):  # the rank has not come that far
                 return b""
         with memoryview(self._ring) as whole, whole[:_HEADER].cast("Q") as counts:
             written, read = counts[0], counts[1]

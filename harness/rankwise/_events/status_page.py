@@ -4,13 +4,12 @@ Reading it needs nothing from the rank, so it works when the rank holds the GIL,
 """
 
 import contextlib
-import mmap
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
 from rankwise._events.reports import Phase
+from rankwise._events.ring import allocated
 
 _RAN, _COMPILING, _PHASE, _SIZE = 0, 1, 2, 16  # offsets
 
@@ -24,12 +23,7 @@ class Status:
 
 class StatusPage:
     def __init__(self, path: str) -> None:
-        fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            os.ftruncate(fd, _SIZE)
-            self._page = mmap.mmap(fd, 0)
-        finally:
-            os.close(fd)
+        self._page = allocated(path, _SIZE)
 
     def post_phase(self, phase: Phase) -> None:
         self._page[_PHASE:] = phase.encode().ljust(_SIZE - _PHASE)

@@ -152,7 +152,8 @@ def start_processes(
     calls = [(rank, *given) for rank in range(nprocs)]
     forks = multiprocessing.get_context(start_method).get_start_method() == "fork"
     launch = Launch(chosen, fn, calls, passthrough=observer, forks=forks, daemon=daemon)
-    launch.plan = replace(launch.plan.raising_crashes(), like_torchrun=False)
+    expectation = replace(launch.plan.raising_crashes().expectation, launched=True)
+    launch.plan = replace(launch.plan, expectation=expectation, like_torchrun=False)
     if not join:
         return _InBackground(launch, observer, daemon)
     with launch:

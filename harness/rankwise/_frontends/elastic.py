@@ -1,20 +1,25 @@
 """Launches as torchrun makes them: with its variables and its restarts, of scripts too."""
 
 import ast
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
+import unittest
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from rankwise._diagnosis import faults, words
 from rankwise._events.commands import Call, Context
 from rankwise._events.layout import NodeLayout
 from rankwise._frontends import planning
-from rankwise._frontends.launches import JOBS, Launch, Passthrough
-from rankwise._frontends.runner import Runner
+from rankwise._frontends.launches import Launch, Passthrough
+from rankwise._frontends.pickling import Descriptor
+from rankwise._frontends.runner import RankFailure, Runner
+from rankwise._launch.nodes import leftovers
 from rankwise._settings import UsageError
 from rankwise._supervisor import environment
 from rankwise._supervisor.plan import Outcome
@@ -33,6 +38,10 @@ class Agent:
     timeout: float | None = None
     nodes: int = 1
     raises: bool = False  # whether a planned crash is an error for the test to catch
+
+    def ranks_shown(self) -> list[int]:
+        layout = NodeLayout(self.size, self.nodes)
+        return [r for r in range(self.size) if not self.shown or layout.local_rank(r) in self.shown]
 
 
 @dataclass(frozen=True)
@@ -105,8 +114,27 @@ def run_script(chosen: Runner, agent: Agent, script: Script) -> tuple[Outcome, l
     context = replace(Context.capture(), path=path, argv=(script.target, *script.arguments))
     in_package = script.is_module and ("." in script.target or file.stem == "__main__")
     imports = () if in_package else tuple(_opening_imports(file, first))
-    start = Call(f"{JOBS}:run_script", {"target": script.target, "is_module": script.is_module})
-    return run(chosen, agent, start, [()] * agent.size, context, imports)
+    where = {"target": script.target, "is_module": script.is_module}
+    stdin, shown = Descriptor(0) if sys.__stdin__ else None, agent.ranks_shown()
+    streams = [(stdin, Descriptor(2) if rank in shown else None) for rank in range(agent.size)]
+    start = Call("rankwise._frontends.script_job:run", where)
+    return run(chosen, agent, start, streams, context, imports)
+
+
+def require_end(chosen: Runner, name: str, outcome: Outcome) -> None:
+    """Raise RankFailure unless the script ran to its end on every rank. Nothing excuses that."""
+    try:
+        chosen.settle(name, outcome)
+    except RankFailure as failure:
+        failure.excuse = None
+        raise
+    except unittest.SkipTest as skip:
+        raise RankFailure(f"The script did not run to its end: {skip}") from None
+    if lost := faults.lost(outcome.events):
+        raise RankFailure(
+            f"The script did not run to its end on {words.ranks(lost)}, which a planned fault "
+            "ended. To start the ranks again, add --max-restarts."
+        )
 
 
 def run(
@@ -120,20 +148,21 @@ def run(
 ) -> tuple[Outcome, list[Any]]:
     """The outcome of the last attempt, and each rank's result if it passed."""
     variables = {**context.environment, **environment.of_elastic(agent.size), **agent.variables}
-    layout = NodeLayout(agent.size, agent.nodes)
-    shown = [r for r in range(agent.size) if not agent.shown or layout.local_rank(r) in agent.shown]
-    with Launch(
+    launch = Launch(
         chosen,
         function,
         arguments,
-        passthrough=Passthrough(chosen, shown),
+        passthrough=Passthrough(chosen, agent.ranks_shown()),
         returns=True,
         context=replace(context, environment=variables),
         imports=imports,
         forks=forks,
-    ) as launch:
+    )
+    kept = leftovers.kept(chosen.notify) if agent.nodes > 1 else contextlib.nullcontext()
+    with launch, kept as disks:
         plan = planning.with_faults(launch.plan, None, agent.max_restarts)
         timeout = plan.timeout or agent.timeout
         plan = replace(plan, timeout=timeout, nodes=agent.nodes, restarts_any_failure=True)
+        plan = replace(plan, disks=disks, expectation=replace(plan.expectation, launched=True))
         outcome = launch.run(plan.raising_crashes() if agent.raises else plan)
         return outcome, launch.results() if outcome.verdict.outcome == "passed" else []

@@ -5,14 +5,18 @@ import importlib
 import multiprocessing
 import os
 import pickle
-import runpy
+import sys
 from collections.abc import Sequence
 from multiprocessing import resource_sharer  # noqa: F401  (or each rank would import it)
 from pathlib import Path
+from typing import Any
 
 import cloudpickle
 
 from rankwise._events.commands import Call
+from rankwise._frontends import script_job  # noqa: F401  (likewise)
+from rankwise._launch import child, tree
+from rankwise._rank import errors
 from rankwise._rank.member import Member
 from rankwise._settings import UsageError
 
@@ -47,18 +51,36 @@ def call(
                 os.dup2(theirs.fileno(), 1)
         if start_method:  # multiprocessing's children inherit the one that started them
             multiprocessing.set_start_method(start_method, force=True)
+            _as_spawned()
         result = member.call_body(lambda: function(*arguments))
     except SystemExit as leaving:
-        if leaving.code or not standalone:
+        if standalone and errors.skip_reason(leaving, member.job.skips_by_code):
+            raise SystemExit(leaving.code) from leaving  # to a launcher it is a code like any other
+        is_clean = leaving.code is None or (isinstance(leaving.code, int) and not leaving.code)
+        if not (standalone and is_clean):
             raise
         result = None
     except BaseException as error:
         if daemon is not None and isinstance(error, KeyboardInterrupt):
             return  # to torch it is a clean end
         stem.with_suffix(".raised").touch()
-        raise
+        if not standalone or os.getpid() != member.pid or errors.skip_reason(error, False) is None:
+            raise
+        member.report(error)  # a launcher knows no skips
+        return
     if returns and os.getpid() == member.pid:
         stem.with_suffix(".result").write_bytes(_pickled(result))
+
+
+def _as_spawned() -> None:
+    """Be what multiprocessing's child is: it knows its parent, and encodes as the locale says."""
+    assert child.runner is not None and sys.__stdin__ is not None
+    process: Any = multiprocessing.process
+    parent = process._ParentProcess("MainProcess", child.runner, tree.watch(child.runner))
+    process._parent_process = parent
+    encoding, on_error = sys.__stdin__.encoding, sys.__stdin__.errors
+    stdout = open(1, "w", 1, encoding, on_error, closefd=False)  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = stdout  # type: ignore[misc]
 
 
 def _pickled(result: object) -> bytes:
@@ -69,10 +91,3 @@ def _pickled(result: object) -> bytes:
             f"its result, a {type(result).__name__}, cannot be pickled ({error}): "
             "return tensors, numbers, text and containers of them"
         ) from None
-
-
-def run_script(target: str, is_module: bool) -> None:
-    if is_module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(target, run_name="__main__")

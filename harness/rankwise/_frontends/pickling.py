@@ -27,6 +27,16 @@ class _Spawning:
         return fd
 
 
+class Descriptor:
+    """One of this process's. Each pickle of it gives a rank an object with a `detach` method."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(resource_sharer.DupFd(self._fd)),)
+
+
 class Inherited:
     """A call that a fork of this process finds in its own memory, whatever it holds."""
 

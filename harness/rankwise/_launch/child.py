@@ -17,6 +17,7 @@ from rankwise._launch.fork_server import ForkServer, Request
 from rankwise._launch.nodes import place, questions
 
 loading = False  # whether this process is importing tests, and so must not run any
+runner: int | None = None  # the process that asked for this one
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,8 @@ class Reading(wire.Record):
 
 
 def _load(load: Load, on_first_read: Callable[[str], None] | None = None) -> BaseException | None:
-    global loading
-    loading = True
+    global loading, runner
+    loading, runner = True, load.runner
     tree.allow_tracing_by(load.runner)
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
@@ -59,8 +60,10 @@ def _load(load: Load, on_first_read: Callable[[str], None] | None = None) -> Bas
             for step in load.base:
                 step()
             if load.module is not None:
+                gc.freeze()  # torch's own objects need no finalizing
                 with shared_state.watched(), _noting_node(load.context):
                     load.module()
+                imports.note_finalizable()
     except BaseException as error:
         return error
     finally:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwise import _hardware
-from rankwise._launch import shared_state
+from rankwise._launch import imports, shared_state
 from rankwise._launch.nodes import questions
 
 _PATIENCE = 3  # seconds; the trial fork needs a few milliseconds
@@ -25,7 +25,7 @@ _of_plugins: set[threading.Thread] = set()
 def configuring_plugins() -> Iterator[None]:
     """What plugins start in this block belongs to the run, and their idle threads do no harm."""
     before = set(threading.enumerate())
-    with shared_state.unwatched(), questions.unheard():
+    with shared_state.unwatched(), questions.unheard(), imports.never_finalized():
         yield
     _of_plugins.update(set(threading.enumerate()) - before)
 

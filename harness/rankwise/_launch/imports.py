@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import gc
+import io
 import itertools
 import os
 import shutil
@@ -16,6 +18,8 @@ _REMOVERS = (shutil.rmtree, os.remove, os.unlink, os.rmdir, tempfile.TemporaryDi
 _FINALIZERS: dict[Any, Any] = weakref.finalize._registry  # type: ignore[attr-defined]
 
 _aside: dict[int, dict[Any, Any]] = {}  # finalizers, by the process that is to run them
+_frozen: list[weakref.ref[Any]] = []  # what the test's imports made that has a `__del__`
+_of_the_run: dict[int, object] = {}  # such objects that no rank may finalize, by id
 
 EVERY_VARIABLE = "="
 NODE = "=node"  # counts as a variable, which differs for each node of each world
@@ -33,6 +37,32 @@ def heavy_since(count: int) -> tuple[str, ...]:
     # From the end: touching every name would make a forked rank copy each page that holds one.
     names = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))[::-1]
     return tuple(n for n in names if n.startswith(("torch.", "sympy")) and "._internal" not in n)
+
+
+def finalizable() -> list[Any]:
+    """The objects with a `__del__`, such as files, that the test or its imports have made."""
+    young = gc.get_objects()
+    kinds = {kind for kind in set(map(type, young)) if hasattr(kind, "__del__")}
+    found = itertools.compress(young, map(kinds.__contains__, map(type, young)))
+    imported = (each for ref in _frozen if (each := ref()) is not None)
+    return [each for each in (*imported, *found) if id(each) not in _of_the_run]
+
+
+@contextlib.contextmanager
+def never_finalized() -> Iterator[None]:
+    """For what all ranks share: the first to exit would delete it. Files are still flushed."""
+    before = {id(each): each for each in finalizable()}
+    yield
+    made = (each for each in finalizable() if id(each) not in before)
+    _of_the_run.update({id(each): each for each in made if not issubclass(type(each), io.IOBase)})
+
+
+def note_finalizable() -> None:
+    """Call this before `gc.freeze`, after which the collector does not list them."""
+    found, _frozen[:] = finalizable(), []
+    for each in found:
+        with contextlib.suppress(TypeError):  # its class allows no weak reference
+            _frozen.append(weakref.ref(each))
 
 
 def _reader() -> tuple[str, bool]:

@@ -61,7 +61,7 @@ class Process:
     def discard(self) -> None:
         self.handle.close()
         self.channel.close()
-        for extension in ("log", "status", "stack", "ring"):
+        for extension in ("log", "log.shown", "status", "stack", "ring"):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.stem}.{extension}")
 

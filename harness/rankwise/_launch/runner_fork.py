@@ -1,6 +1,7 @@
 """Ranks that inherit the runner's own memory, for a test that has asked its launcher to fork."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import socket
@@ -41,6 +42,7 @@ class RunnerFork:
         imports.disown()
         for step in self._recipe.base:
             step()
+        gc.freeze()  # or each rank would flush the runner's open files as it exits
         if spawned := ForkServer(control, tree.watch(runner)).serve():
             request, fds = spawned
             tree.allow_tracing_by(runner)

@@ -156,6 +156,10 @@ def end_descendants(reap: Callable[[], None], spared: Collection[int] = ()) -> N
         remove_shared_memory(pid)
 
 
+def is_named_by_pid(name: str) -> bool:
+    return re.match(rf"({'|'.join(NAMED_BY_PID)})\d+_", name) is not None
+
+
 def remove_shared_memory(pid: int) -> None:
     """Unlink what a dead process had in /dev/shm."""
     owned = tuple(f"{prefix}{pid}_" for prefix in NAMED_BY_PID)

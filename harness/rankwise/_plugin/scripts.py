@@ -44,11 +44,15 @@ class _ScriptRun(pytest.Item):
         __tracebackhide__ = True
         described, runner = self.parent.described, runner_of(self.config)
         module = described["module"]
-        script = elastic.Script(module or str(self.path), bool(module), described["arguments"])
+        # As it was typed, for sys.argv, unless this is a replay in another place.
+        typed = described.get("target", "")
+        is_here = typed and Path(os.path.abspath(typed)) in (self.path, self.path.parent)
+        target = module or (typed if is_here else str(self.path))
+        script = elastic.Script(target, bool(module), described["arguments"])
         runner.begin(self)
         runner.command = described["command"]
         outcome, _ = elastic.run_script(runner, elastic.Agent(**described["agent"]), script)
-        runner.settle(self.nodeid, outcome)
+        elastic.require_end(runner, self.nodeid, outcome)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.path.name

@@ -1,15 +1,14 @@
 """The life of a rank: get a RankSpec, run jobs until told to quit, exit."""
 
 import _thread
-import atexit
 import contextlib
 import faulthandler
-import gc
 import os
 import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from typing import Any
 
@@ -18,15 +17,15 @@ import torch
 from rankwise import _backends, _hardware, _settings
 from rankwise._events import operation_log
 from rankwise._events.commands import Call, Lag, Probe, Proceed, Quit, RankSpec, RunJob, Typed
-from rankwise._events.reports import Finished, Started
+from rankwise._events.reports import Finished, Problem, Started
 from rankwise._events.ring import RingWriter
 from rankwise._events.status_page import StatusPage
 from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Channel
-from rankwise._launch import imports, tree
+from rankwise._launch import imports
 from rankwise._launch.nodes import place
 from rankwise._launch.process import STACK_SIGNAL
-from rankwise._rank import bare_node, frames, hazards, points, seeds, snapshot, tracing
+from rankwise._rank import bare_node, exiting, frames, hazards, points, seeds, snapshot, tracing
 from rankwise._rank import member as members
 from rankwise._rank.member import Member
 from rankwise._rank.tracing import outside
@@ -53,15 +52,8 @@ def load(module: Call, device: str) -> None:
 
 def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bool) -> None:
     """Be a rank. `failure` is what importing the test raised, if anything."""
-    stacks = os.open(f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    faulthandler.enable(stacks)
-    faulthandler.register(STACK_SIGNAL, stacks)
-    operation_log.status = status = StatusPage(f"{stem}.status")
-    spec = channel.receive()
-    if not isinstance(spec, RankSpec):
-        os._exit(0)
+    spec, status = _set_up(channel, stem)
     place.enter(spec.entrance)
-    operation_log.ring = RingWriter(stem)
     member = members.current = Member(spec, channel, status)
     commands: queue.SimpleQueue[RunJob | Quit] = queue.SimpleQueue()
     # Not a threading.Thread, so that a test which counts its threads does not see it.
@@ -75,16 +67,41 @@ def serve(channel: Channel, stem: str, failure: BaseException | None, forked: bo
         while isinstance(command := commands.get(), RunJob):
             _run(member, command, failure)
         hasty |= command.hasty
-        _quit(member, command.orderly)
+        _quit(member, command.orderly, inherited)
     except SystemExit as leaving:
         code = leaving.code
     except BaseException as error:
         member.report(error)
         sys.excepthook(type(error), error, error.__traceback__)
         code = 1
-    if not hasty:
-        sys.exit(code)
-    _exit_quickly(member, code, inherited)
+    exiting.leave(code, hasty, inherited, member.report)
+
+
+def _set_up(channel: Channel, stem: str) -> tuple[RankSpec, StatusPage]:
+    """Make the files by which the supervisor follows this rank, and wait for a place in a world."""
+    refusal = None
+    try:
+        stacks = os.open(f"{stem}.stack", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.enable(stacks)
+        faulthandler.register(STACK_SIGNAL, stacks)
+        operation_log.status = status = StatusPage(f"{stem}.status")
+        ring = RingWriter(stem)
+    except OSError as error:
+        refusal = error
+    spec = channel.receive()
+    if not isinstance(spec, RankSpec):
+        os._exit(0)
+    if refusal is not None:  # its log is on the same disk, so a traceback would be lost
+        text = (
+            f"rankwise cannot write in {os.path.dirname(stem)} ({refusal.strerror}): "
+            "free some space there, or set TMPDIR to another disk"
+        )
+        channel.send(Problem(spec.rank, time.monotonic(), "start-up", "", text, misuse=True))
+        while channel.receive() is not None:  # an exit would be reported as a second failure
+            pass
+        os._exit(1)
+    operation_log.ring = ring
+    return spec, status
 
 
 def _listen(member: Member, channel: Channel, commands: queue.SimpleQueue[RunJob | Quit]) -> None:
@@ -177,7 +194,7 @@ def _run(member: Member, run: RunJob, failure: BaseException | None) -> None:
         member.complain("", "it needed what is not simulated", "")
     changes = member.guard.check() if member.guard else ()
     imported = imports.heavy_since(known)
-    _flush()
+    exiting.flush_streams()
     member.enter("idle")
     member.tell(
         Finished,
@@ -190,50 +207,24 @@ def _run(member: Member, run: RunJob, failure: BaseException | None) -> None:
     )
 
 
-def _quit(member: Member, orderly: bool) -> None:
+def _quit(member: Member, orderly: bool, inherited: dict[str, Any]) -> None:
     member.enter("teardown")
     while orderly and member.closers:
         with member.reporting():
             member.closers.pop()()
     member.enter("exit")
     if member.spec.continuous:
-        _outwait_threads()
+        _outwait_threads(inherited)
 
 
-def _outwait_threads() -> None:
+def _outwait_threads(inherited: dict[str, Any]) -> None:
     """A thread that a continuous test left was reported as a leak; it must not hang the exit."""
 
     def leave() -> None:
-        _flush()
+        exiting.finalize(inherited)
         os._exit(0)
 
     waiter = threading.Timer(_THREAD_PATIENCE, leave)
     waiter.daemon = True
     if any(not t.daemon for t in threading.enumerate() if t is not threading.main_thread()):
         waiter.start()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(Exception):
-            stream.flush()  # type: ignore[union-attr]
-    tree.flush_c_streams()
-
-
-def _exit_quickly(member: Member, code: Any, inherited: dict[str, Any]) -> None:
-    """All of Python's exit but unloading the modules, which with torch takes half a second."""
-    try:
-        if not isinstance(code, int | None):
-            print(code, file=sys.stderr)
-            code = 1
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
-        if imports.test_module is not None:  # destroy what the test left in its globals
-            own = vars(imports.test_module)
-            own.update({name: inherited.get(name) for name in own})
-        gc.collect()
-        _flush()
-    except BaseException as error:
-        member.report(error)
-    finally:
-        os._exit((code or 0) & 0xFF)

@@ -1,13 +1,35 @@
-"""What a dead rank has left behind, as the record of its exit."""
+"""The records of how ranks end: what a dead one has left, and where a live one stood at last."""
 
+import contextlib
+import os
+import shutil
 import signal
+from collections.abc import Callable, Mapping
 
-from rankwise._events.reports import Exited
+from rankwise._events.reports import Exited, StackSample
 from rankwise._launch.process import Process
 from rankwise._supervisor import stacks
 from rankwise._supervisor.logs import RankLog, last_words
 
 _CRASHES = (-signal.SIGSEGV, -signal.SIGBUS, -signal.SIGFPE)
+_FULL = 1 << 16  # bytes; a disk that refuses a page may still show a few as free
+
+
+def _full_disk(process: Process) -> str:
+    """The kernel sends SIGBUS to a process that touches a mapped page for which it has no room."""
+    temporary = process.context.environment.get("TMPDIR") or "/tmp"
+    for folder in (temporary, os.path.dirname(process.stem), "/dev/shm", process.context.directory):
+        with contextlib.suppress(OSError):
+            if shutil.disk_usage(folder).free < _FULL:
+                return folder
+    return ""
+
+
+def samples(alive: Mapping[int, Process], latest: Callable[[int], str]) -> tuple[StackSample, ...]:
+    """`latest` gives a rank's last communication."""
+    phases = [process.status().phase for process in alive.values()]
+    found = zip(alive, phases, stacks.take(list(alive.values())), strict=True)
+    return tuple(StackSample(rank, phase, latest(rank), stack) for rank, phase, stack in found)
 
 
 def record(process: Process, log: RankLog, operation: str, signalled: bool, now: float) -> Exited:
@@ -18,5 +40,6 @@ def record(process: Process, log: RankLog, operation: str, signalled: bool, now:
     if ours or (code == 0 and status.phase == "exit"):
         return Exited(log.rank, at, code, status.phase, ours, operation, ran=ran)
     stack = stacks.of_crash(last_words(f"{process.stem}.stack", limit=1 << 20))
-    said = filter(None, (last_words(process.log, log.start), process.launcher_output()))
-    return Exited(log.rank, at, code, status.phase, False, operation, stack, "\n".join(said), ran)
+    said = "\n".join(filter(None, (last_words(process.log, log.start), process.launcher_output())))
+    full = _full_disk(process) if code == -signal.SIGBUS else ""
+    return Exited(log.rank, at, code, status.phase, False, operation, stack, said, ran, full)

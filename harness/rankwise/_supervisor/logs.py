@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from rankwise._launch import shared_log
+
 _HEAD, _TAIL = 8 << 10, 24 << 10  # bytes shown of one rank's output in one test
 _KEPT = 20  # folders of whole logs in the user's cache
 
@@ -62,14 +64,11 @@ class RankLog:
         return "".join(f"[rank {self.rank}] {_text(line)}\n" for line in data.splitlines())
 
     def unread(self) -> bytes:
-        """The output since the last call, as it is."""
-        if self._size() <= self._shown:
+        """The output that nobody has passed on yet, as it is."""
+        if not self._size():
             return b""
-        with open(self.path, "rb") as file:
-            file.seek(self._shown)
-            data = file.read()
-        self._shown += len(data)
-        return data
+        with shared_log.turn(self.path, wait=False) as take:  # the rank may be paused in its turn
+            return take()
 
     def text(self) -> str:
         """The current test's output, or the last megabyte of it."""

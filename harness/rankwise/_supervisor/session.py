@@ -38,6 +38,8 @@ class Session:
         may_restart = plan.expectation.faults or plan.restarts_any_failure
         if not (may_restart and plan.expectation.restarts_left):
             return self._attempt(plan, observer)
+        if plan.disks is not None:
+            return self._with_restarts(plan, observer)
         disks = self.scratch_path("disks")
         try:
             return self._with_restarts(replace(plan, disks=disks), observer)

@@ -3,9 +3,8 @@
 import math
 import signal
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 
-from rankwise._diagnosis import deadlock, judge, words
+from rankwise._diagnosis import deadlock
 from rankwise._diagnosis.expectation import Expectation
 from rankwise._diagnosis.text import printable
 from rankwise._events.commands import Quit, Typed
@@ -18,7 +17,6 @@ from rankwise._events.reports import (
     Problem,
     Prompt,
     Reached,
-    StackSample,
     Stalled,
     Started,
     TimedOut,
@@ -27,7 +25,8 @@ from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Record
 from rankwise._launch import tree
 from rankwise._launch.process import Process
-from rankwise._supervisor import exits, stacks
+from rankwise._supervisor import exits, grace, notices
+from rankwise._supervisor.grace import Limits as Limits
 from rankwise._supervisor.injector import Injector
 from rankwise._supervisor.log_reader import LogReader
 from rankwise._supervisor.logs import RankLog
@@ -40,20 +39,11 @@ _PROBE_EVERY = 0.25
 _READ_EVERY = 0.1  # a rank that gets a whole ring ahead has to wait
 _CONFIRM = 1.0  # how long ranks must stand still for a deadlock that the logs do not prove
 _LINGER = 1.0  # how long a finished rank stays for its peers, in a test that set up its own group
-_GRACE = 2.0  # after a failure, for other ranks to fail in their own ways
-_GRACE_UNEXPLAINED = 5.0  # the same, while only fallout has been seen
 _GRACE_PROBE_EVERY = 0.025
 _SETTLE = 1.0  # how long a fault waits for the other ranks to come to a stand
 _SETTLE_PROBE_EVERY = 0.003
 _STREAM_EVERY = 0.05
 _MOST_EVENTS = 2000  # beyond which a failed test's further problems are dropped
-
-
-@dataclass(frozen=True)
-class Limits:
-    timeout: float
-    startup: float
-    slow: float
 
 
 class Watch:
@@ -83,17 +73,22 @@ class Watch:
         self._released: set[int] = set()
         self._signalled: set[int] = set()
         self._over = False  # a deadlock or a timeout was recorded
-        self._failed_at: float | None = None
-        self._explained = False
+        self._trouble = grace.Trouble(expectation)
         self._unheeded = False  # something may have gone wrong while nobody awaited the verdict
         self._probes = Probes(processes)
         self._excused = 0.0
         self._may_release = False
         self._restart_clock()
+        if expectation.launched:
+            poller.catch_as_torchrun()
 
     @property
     def failed(self) -> bool:
-        return self._over or self._failed_at is not None
+        return self._over or self._trouble.at is not None
+
+    @property
+    def _unfinished(self) -> set[int]:
+        return self._alive - self.finished.keys()
 
     def _restart_clock(self) -> None:
         self._began = self._probed_at = self._read_at = self._poller.now()
@@ -105,9 +100,9 @@ class Watch:
         self._may_release = not continuous
         self._follow(lambda: self._alive <= {*self.finished, *self._injector.paused(for_good=True)})
         self._injector.finish()
-        if self._failed_at is not None and not (self._explained or self._over):
+        if self._trouble.at is not None and not (self._trouble.explained or self._over):
             # A dying rank's peers see it go before we do. Its death must not pass for our doing.
-            self._call_roll(_GRACE)
+            self._call_roll(grace.AFTER_FAILURE)
 
     def follow_exit(self, orderly: bool) -> None:
         self._probes.rounds.clear()  # the waits that they show have ended
@@ -119,9 +114,9 @@ class Watch:
         """After a failure, end the unfinished ranks, and give the others a moment to exit."""
         if self.abandoned or self._poller.terminated:
             return
-        self._end(self._alive - self.finished.keys())
+        self._end(self._unfinished)
         self._release(self._alive, orderly, hasty=True)
-        self._await_exit(set(self._alive), _GRACE)
+        self._await_exit(set(self._alive), grace.AFTER_FAILURE)
 
     def check(self) -> None:
         """Bring the events up to date with what the ranks' logs show."""
@@ -140,15 +135,34 @@ class Watch:
         if ranks:
             self.check()
         self._signalled |= ranks
-        for number, patience in ((signal.SIGTERM, tree.GRACE), (signal.SIGKILL, 10 * tree.GRACE)):
-            for rank in ranks & self._alive:
-                self._processes[rank].handle.signal(number)
-            self._await_exit(ranks, patience)
+        launched, patience = self._expectation.launched, grace.to_exit(self._expectation)
+        for rank in ranks & self._alive - (self.finished.keys() - self._released):
+            self._processes[rank].handle.signal(self._poller.signal if launched else signal.SIGTERM)
+        deadline = self._poller.now() + patience
+        self._await_exit(ranks, tree.GRACE)
+        interrupts = launched and self._poller.interrupts  # one more Ctrl-C ends the wait
+        while ranks & self._alive and self._poller.now() < deadline:
+            self._call_roll(tree.GRACE)
+            impatient = launched and self._poller.interrupts > interrupts
+            if impatient or grace.are_deaf(self._probes.rounds[-1].snapshots, self._size):
+                break
+            self._await_exit(ranks, tree.GRACE)
+        for rank in ranks & self._alive:
+            self._processes[rank].handle.signal(signal.SIGKILL)
+        self._await_exit(ranks, 10 * tree.GRACE)
 
     def _await_exit(self, ranks: set[int], patience: float) -> None:
         deadline = self._poller.now() + patience
         while ranks & self._alive and self._poller.now() < deadline:
-            self._listen(deadline)
+            # A finished rank exits by itself, or its files and its exit handlers would be lost.
+            self._release(ranks & self._alive & self.finished.keys(), orderly=False, hasty=True)
+            self._listen(min(deadline, self._relay()))
+
+    def _relay(self) -> float:
+        """Show the new output, if it is shown as it comes. Returns when to look again."""
+        if self._observer.streams:
+            self._observer.relay(self._logs, whole_lines=True)
+        return self._poller.now() + _STREAM_EVERY if self._observer.streams else math.inf
 
     def _follow(self, done: Callable[[], bool]) -> None:
         while not (done() or self._over):
@@ -160,12 +174,15 @@ class Watch:
                 self._probes.rounds.clear()
             deadline = self._deadline()
             if self._poller.terminated or now >= deadline:
-                if self._poller.terminated or self._failed_at is None:
+                if self._poller.terminated or self._trouble.at is None:
                     self._time_out(now)
+                elif self._trouble.as_planned:
+                    self._observer.notify(notices.unjudged(self._name, self._unfinished))
                 return
             if now >= self._slow_at:
                 self._announce_slow(now)
-            interval = _PROBE_EVERY if self._failed_at is None else _GRACE_PROBE_EVERY
+            is_fresh = now < (self._trouble.at or -math.inf) + grace.AFTER_FAILURE
+            interval = _GRACE_PROBE_EVERY if is_fresh else _PROBE_EVERY
             if now >= self._probed_at + interval:
                 if self._assess():
                     return
@@ -176,9 +193,7 @@ class Watch:
                 self._operations.read()
             timers = self._probed_at + interval, self._read_at + _READ_EVERY
             wake = min(deadline, self._slow_at, self._injector.next_end, *timers)
-            self._listen(min(wake, now + _STREAM_EVERY if self._observer.streams else math.inf))
-            if self._observer.streams:
-                self._observer.relay(self._logs, whole_lines=True)
+            self._listen(min(wake, self._relay()))
             if self._unheeded and self._observer.awaited:
                 self._note_trouble()
 
@@ -189,7 +204,7 @@ class Watch:
         while self._poller.now() < deadline and not self._starting:
             self._call_roll(deadline - self._poller.now())
             held = {each.rank for each in self._injector.reached} | self._injector.paused()
-            others = self._alive - self.finished.keys() - held
+            others = self._unfinished - held
             after = self._probes.rounds[-1].snapshots
             if self._injector.is_settled(others, before, after):
                 break
@@ -199,12 +214,11 @@ class Watch:
         for injected in self._injector.strike(self._poller.now()):
             self.events.append(injected)
             if injected.fault.kind == "kill" and self._expectation.restarts_left:
-                self._failed_at, self._explained = injected.at, True  # torchrun ends the rest
+                self._trouble.note(self.events, injected.at, killed=True)  # torchrun ends the rest
 
     def _deadline(self) -> float:
-        if self._failed_at is not None:
-            return self._failed_at + (_GRACE if self._explained else _GRACE_UNEXPLAINED)
-        return self._began + (self._limits.startup if self._starting else self._limits.timeout)
+        limit = self._limits.startup if self._starting else self._limits.timeout
+        return self._trouble.deadline(self._began + limit)
 
     def _listen(self, until: float) -> None:
         processes = [self._processes[rank] for rank in self._alive]
@@ -244,20 +258,20 @@ class Watch:
             self._record(record)
 
     def _record(self, record: Record) -> None:
+        if self._signalled and grace.is_our_doing(record):
+            return
         self.events.append(record)
         if isinstance(record, Finished):
             self.finished[record.rank] = record
         clean = isinstance(record, Exited) and record.code == 0 and record.rank in self._released
         suspect = isinstance(record, Problem | Exited) and not (clean and record.phase == "exit")
-        if suspect and not self._explained:
+        if suspect:
             self._note_trouble()
 
     def _note_trouble(self) -> None:
         self._unheeded = not self._observer.awaited
         if not self._unheeded:
-            failed, self._explained = judge.trouble(self.events, self._expectation)
-            if failed and (self._failed_at is None or self._explained):
-                self._failed_at = self._poller.now()
+            self._trouble.note(self.events, self._poller.now())
 
     def _converse(self, prompt: Prompt) -> None:
         """Be the debugger's terminal. The clocks stand still meanwhile."""
@@ -272,7 +286,7 @@ class Watch:
         pause = self._poller.now() - paused
         self._began += pause
         self._slow_at += pause
-        self._failed_at = self._failed_at and self._failed_at + pause
+        self._trouble.at = self._trouble.at and self._trouble.at + pause
         self._probes.rounds.clear()
         self._operations.mismatch_seen = None
 
@@ -291,21 +305,21 @@ class Watch:
 
     def _assess(self) -> bool:
         """Act on the latest round of snapshots, and say whether to stop waiting."""
-        if self._failed_at is None and not self._injector.in_force and self._logs_decide():
+        if self._trouble.at is None and not self._injector.in_force and self._logs_decide():
             self._over = True
             return True
-        rounds = self._probes.apart(_CONFIRM if self._failed_at is None else 2 * _GRACE_PROBE_EVERY)
+        # A survivor seems stuck until the news of the death comes, and may fail after that.
+        brief = _PROBE_EVERY if self._trouble.as_planned else 2 * _GRACE_PROBE_EVERY
+        rounds = self._probes.apart(_CONFIRM if self._trouble.at is None else brief)
         if rounds is None:
             return False
         (since, _, earlier), (at, _, latest) = rounds
         resting = deadlock.at_rest(earlier, latest)
-        if self._failed_at is not None:
-            unfinished = self._alive - self.finished.keys()
-            return self._explained and unfinished <= deadlock.WaitGraph(resting.values()).stuck(
-                self._size
-            )
+        if self._trouble.at is not None:
+            stuck = deadlock.WaitGraph(resting.values()).stuck(self._size)
+            return self._trouble.explained and self._unfinished <= stuck
         if self._injector.in_force:
-            waiting = self._alive - self.finished.keys() - self._injector.paused()
+            waiting = self._unfinished - self._injector.paused()
             if self._injector.holds_for_good(waiting, resting, self._deadline() - self._began):
                 self.events.append(Stalled(tuple(resting.values()), final=True, by_fault=True))
                 self._over = True
@@ -356,16 +370,10 @@ class Watch:
 
     def _announce_slow(self, now: float) -> None:
         self._slow_at = now + 2 * (now - self._began)
-        latest = self._probes.rounds[-2].snapshots if len(self._probes.rounds) > 1 else {}
-        active = self._alive - self.finished.keys() - self._injector.paused() or self._alive
-        running = {r for r in active if r not in latest or latest[r].busy} or active
-        phase = self._processes[min(running)].status().phase
-        likely = self._operations.likely_cause()
-        self._observer.notify(
-            f"SLOW [{now - self._began:.0f} s] {printable(self._name)}: "
-            f"waiting for {words.ranks(running)} in phase {phase}"
-            + (f"; {printable(likely)}" if likely else "")
-        )
+        active = {r: self._processes[r] for r in self._unfinished - self._injector.paused()}
+        active = active or {r: self._processes[r] for r in self._alive}
+        state = self._probes.rounds, self._operations.likely_cause()
+        self._observer.notify(notices.slow(self._name, now - self._began, active, *state))
 
     def _call_roll(self, patience: float) -> None:
         """Until every rank has answered a probe, or has died."""
@@ -378,13 +386,9 @@ class Watch:
     def _time_out(self, now: float) -> None:
         self._call_roll(_PROBE_EVERY)
         ranks = sorted(self._alive - self._injector.paused())
-        processes = [self._processes[rank] for rank in ranks]
-        statuses = [process.status() for process in processes]
-        samples = tuple(
-            StackSample(rank, status.phase, self._operations.latest(rank), stack)
-            for rank, status, stack in zip(ranks, statuses, stacks.take(processes), strict=True)
-        )
+        samples = exits.samples({r: self._processes[r] for r in ranks}, self._operations.latest)
         snapshots = tuple(self._probes.rounds[-1].snapshots.values()) if self._probes.rounds else ()
         self._poller.heeded = self._poller.terminated
-        self.events.append(TimedOut(now - self._began, self._poller.heeded, samples, snapshots))
+        by = self._poller.signal.name if self._expectation.launched else signal.SIGTERM.name
+        self.events.append(TimedOut(now - self._began, self._poller.heeded, samples, snapshots, by))
         self._over = True

@@ -291,6 +291,15 @@ def test_what_torch_does_not_catch_is_an_exit():
         mp.spawn(fails_as_pytest_does)
 
 
+def skips(rank):
+    pytest.skip("to torch this is an error")
+
+
+def test_a_skip_in_a_worker_skips_nothing():
+    """failed: exit code 1.*to torch this is an error"""
+    mp.spawn(skips)
+
+
 def asks_for_a_key(rank, path):
     dist.FileStore(path, -1).get("plan")
 

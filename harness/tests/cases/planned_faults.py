@@ -114,6 +114,32 @@ def test_nor_a_failure_before_the_fault(world):
     reduce(2)
 
 
+@pytest.mark.parametrize("sees_it", [False, True])
+@with_faults(faults.kill(rank=1, at="step"), restarts=1)
+def test_nor_a_survivor_that_fails_late(world, sees_it):
+    """failed: ^rank 0 failed: ZeroDivisionError"""
+    faults.step()
+    if world.restarts == 0:
+        if sees_it:
+            with pytest.raises(RuntimeError):
+                reduce()
+        time.sleep(3)
+        print(1 / 0)
+
+
+@with_faults(KILL, size=3, then=1)
+def test_nor_does_a_next_stage(world):
+    """failed: ^rank 2 failed: ZeroDivisionError"""
+    if world.stage == 0:
+        pair = dist.new_group([0, 1])
+        dist.barrier()
+        if world.rank < 2:
+            dist.barrier(pair)
+        time.sleep(4)
+        print(1 / 0)
+
+
+@rankwise.time_limit(10)  # for so long the survivor that sleeps is waited for
 @with_faults(KILL, size=4, restarts=1)
 def test_survivors_may_go_down_in_their_own_ways(world):
     """passed"""

@@ -84,7 +84,8 @@ class Cluster:
         own = tuple(disk_of(disks, node) for node in range(count))
         for disk in own:
             os.makedirs(disk, exist_ok=True)
-        private = folders.private(context, [*needed, server.scratch])
+        private = folders.private(context, [*needed, server.scratch, disks])
+        self._lasting, self._private = own if disks != folder else (), private
         if self.obstacle:
             self.entrances = [
                 NodeEntrance(node, self._sides, tmpdir=disk, uncovered=private)
@@ -108,6 +109,8 @@ class Cluster:
     def close(self) -> None:
         if not (self.obstacle or self._server.is_lost):
             self._server.process.channel.send(DropNodes(self._world))
+        for disk in () if self.obstacle else self._lasting:
+            folders.clear_mount_points(disk, self._private)
 
 
 def disk_of(disks: str, node: int) -> str:

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rankwise._events.commands import Context
@@ -59,6 +59,23 @@ def _handed_out(folder: str, since: float) -> Iterator[str]:
                 yield entry.name
 
 
+def _kept_in(disk: str, folder: str) -> str:
+    return os.path.join(disk, folder.replace("/", "_"))
+
+
+def clear_mount_points(disk: str, covered: Mapping[str, Sequence[str]]) -> None:
+    """Once a node is over, leave on its disk only what its ranks wrote."""
+    for name in ("hosts", "nsswitch.conf"):
+        Path(disk, name).unlink(missing_ok=True)
+    for folder, shared in covered.items():
+        for point in (Path(_kept_in(disk, folder), name) for name in shared):
+            with contextlib.suppress(OSError):
+                if point.is_dir():
+                    point.rmdir()
+                elif not point.stat().st_size:
+                    point.unlink()
+
+
 def cover(folder: str, disk: str, shared: Sequence[str], lasting: bool) -> None:
     """In a node's mount namespace: give it its own `folder`, kept in `disk`."""
     outer = os.open(folder, os.O_PATH)
@@ -66,7 +83,7 @@ def cover(folder: str, disk: str, shared: Sequence[str], lasting: bool) -> None:
         if folder == os.path.realpath(SHARED_MEMORY) and kernel.has_user_number() and not lasting:
             kernel.mount_memory(folder)
         else:
-            own = os.path.join(disk, folder.replace("/", "_"))
+            own = _kept_in(disk, folder)
             os.makedirs(own, exist_ok=True)
             kernel.bind(own, folder)
         for name in shared:
