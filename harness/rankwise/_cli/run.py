@@ -140,7 +140,7 @@ def _command(arguments: Sequence[str]) -> list[str]:
 
 def _as_a_test(options: argparse.Namespace, agent: elastic.Agent, script: elastic.Script) -> int:
     hidden = {name: os.environ.pop(name) for name in _STEERING if name in os.environ}
-    hidden["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "")
+    hidden.pop("PYTEST_PLUGINS", None)  # the ranks' own copy of pytest would load them
     agent = replace(agent, variables={**agent.variables, **hidden})  # the script may run a pytest
     described = {
         "target": script.target,

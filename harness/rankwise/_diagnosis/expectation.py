@@ -56,6 +56,7 @@ class Expectation:
     restarts_left: int = 0
     has_next_stage: bool = False
     parent_judges: bool = False  # whether the test goes on outside the ranks, with what they left
+    launched: bool = False  # whether the ranks stand for torchrun's or torch.multiprocessing's
 
     @property
     def due(self) -> tuple[PlannedFault, ...]:

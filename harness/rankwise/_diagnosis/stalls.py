@@ -85,7 +85,7 @@ def timeout(size: int, event: TimedOut, done: Mapping[int, str]) -> Cause:
     phase = late[0].phase if late else "exit"
     culprits = tuple(s.rank for s in late if s.rank is not None and s.phase == phase)
     who = words.subject(culprits) if culprits else "the template that imports the test"
-    why = "stopped by SIGTERM" if event.terminated else "timed out"
+    why = f"stopped by {event.signal}" if event.terminated else "timed out"
     summary = f"{who} {why} after {event.seconds:.3g} s in phase {phase}"
     parts = [_table(graph, size, done)] if waiting else []
     for sample in sorted(event.samples, key=lambda s: s.rank not in culprits):

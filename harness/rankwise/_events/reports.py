@@ -137,6 +137,7 @@ class Exited(Event):
     stack: str = ""
     last_words: str = ""
     ran: bool = False  # it was inside the test, whose body had been called
+    full: str = ""  # a folder whose disk was full when the rank died of SIGBUS
 
 
 @dataclass(frozen=True)
@@ -170,3 +171,4 @@ class TimedOut(Record):
     terminated: bool
     samples: tuple[StackSample, ...]
     snapshots: tuple[Snapshot, ...] = ()
+    signal: str = "SIGTERM"  # a launch is stopped by the others that torchrun heeds, too
