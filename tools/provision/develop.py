@@ -53,7 +53,10 @@ def _create(python: Path, prefix: Path) -> None:
 
 def activated(prefix: Path) -> dict[str, str]:
     """Returns the process environment in which `prefix` is the only Python."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONHOME", "PYTHONPATH")}
+    # Container images often forbid bytecode. Each of the thousands of processes that the tests
+    # start would then compile rankwise and the plugins of pytest again, which takes a second.
+    dropped = ("PYTHONHOME", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    inherited = {k: v for k, v in os.environ.items() if k not in dropped}
     path = f"{prefix}/bin{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     return inherited | {"PATH": path, "PYTHONNOUSERSITE": "1", "VIRTUAL_ENV": str(prefix)}
 
