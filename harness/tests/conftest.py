@@ -1,15 +1,54 @@
+"""How the harness's tests are dealt to pytest's workers, and how long each file took."""
+
 import signal
+from collections import Counter
 
 import pytest
+
+from harness.tests import warm
 
 # A shell starts background jobs with SIGINT ignored, and every child would inherit that. The tests
 # of Ctrl-C need children that can be interrupted.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# These files test how processes start and end, so none of their runs is a warm fork.
+COLD = ("test_fork_fidelity", "test_lifecycle", "test_start_up", "test_structure")
+# The longest groups start first, or one of them would be left running alone at the end.
+LONGEST = ("test_pools", "test_bazel", "test_verdicts", "test_examples", "test_lifecycle")
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
+_seconds = Counter()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "docs: reads the manual, so `tools/check docs` runs it")
+    config.addinivalue_line("markers", "soak: long, so only `tools/check soak` runs it")
+
+
+def group_of(item):
+    """A file keeps to one worker for its fixtures, and the test_bazel files to one server."""
+    return "test_bazel" if item.path.stem.startswith("test_bazel") else item.path.stem
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """A file keeps to one worker for its fixtures, and the Bazel tests to one for their server."""
-    for item in items:
-        group = "bazel" if item.path.parent.name == "bazel" else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+    for item in items:  # before xdist reads the marks
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    yield
+    places = {group: place for place, group in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(group_of(item), len(places)))
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture starts a run
+def pytest_runtest_setup(item):
+    warm.allowed = item.path.stem not in COLD
+
+
+def pytest_runtest_logreport(report):
+    _seconds[report.nodeid.partition("::")[0]] += report.duration
+
+
+def pytest_terminal_summary(terminalreporter):
+    if len(_seconds) > 1:
+        terminalreporter.section("time of each file")
+        for name, seconds in _seconds.most_common():
+            terminalreporter.line(f"{seconds:6.0f} s  {name}")

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
+from harness.tests import warm
+
 CASES = Path(__file__).parent / "cases"
 
 
@@ -62,19 +64,33 @@ def read_report(folder):
     return cases
 
 
-def run_pytest(folder, *arguments, env=None, prefix=(), **options):
+def run_module(folder, module, *arguments, env=None, cold=False, prefix=(), **options):
+    """Runs `python -m module`, and returns its exit code and all that it printed.
+
+    Where it suits, the process is a fork of one that has imported torch: see warm.py. A test that
+    depends on how a new interpreter starts asks for a `cold` one.
+    """
+    arguments, variables = list(map(str, arguments)), environment(folder, **(env or {}))
+    if not (cold or prefix or options) and warm.suits(folder, variables, environment(folder)):
+        return warm.run(module, arguments, folder, variables)
     done = subprocess.run(
-        [*prefix, *pytest_command("-o", "junit_logging=system-out", *arguments)],
+        [*prefix, sys.executable, "-m", module, *arguments],
         cwd=folder,
-        env=environment(folder, **(env or {})),
+        env=variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=900,
+        timeout=warm.TIME_LIMIT,
         **options,
     )
-    assert (folder / "report.xml").exists(), done.stdout
-    return Run(done.returncode, done.stdout, read_report(folder))
+    return done.returncode, done.stdout
+
+
+def run_pytest(folder, *arguments, **options):
+    reporting = "--junitxml=report.xml", "-o", "junit_logging=system-out"
+    code, output = run_module(folder, "pytest", *reporting, *arguments, **options)
+    assert (folder / "report.xml").exists(), output
+    return Run(code, output, read_report(folder))
 
 
 def run_cases(folder, name, *arguments, **options):

@@ -8,10 +8,9 @@ import pytest
 
 from harness.tests import driver
 
-# Most of the waits are sleeps, so several workers pay off even on two cores.
 FILES = {
     "endings.py": [],
-    "waits.py": ["-n", "3"],
+    "waits.py": ["-n", "1"],  # so that real verdicts cross from an xdist worker too
     "leaks.py": [],
     "launches.py": ["--rankwise-adopt", "--rankwise-timeout=60"],
     "excuses.py": ["--rankwise-adopt"],
