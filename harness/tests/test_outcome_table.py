@@ -1,4 +1,8 @@
-"""Every front end, with every way to end and every kind of expectation, on real ranks."""
+"""Every front end, with every way to end and every kind of expectation, on real ranks.
+
+A third of the cells run in every check. They are chosen so that every pair of a front end, an
+ending and an expectation meets in one of them. `tools/check soak` runs the other cells.
+"""
 
 import itertools
 import textwrap
@@ -154,10 +158,27 @@ def cells():
                 yield front_end, ending, expectation, OUTCOMES[letter]
 
 
+def is_sampled(front_end, ending, expectation):
+    row = [line.split()[0] for line in RIGHT.strip().splitlines()].index(ending)
+    return (
+        list(FRONT_ENDS).index(front_end) + row + list(EXPECTATIONS).index(expectation)
+    ) % 3 == 0
+
+
+def test_every_pair_meets_in_the_sample():
+    def pairs(some):
+        return {pair for cell in some for pair in itertools.combinations(cell, 2)}
+
+    every = [cell[:3] for cell in cells()]
+    assert pairs(cell for cell in every if is_sampled(*cell)) == pairs(every)
+
+
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(tmp_path_factory, request):
+    """One run of the cells that pytest has selected."""
     folder, files = tmp_path_factory.mktemp("table"), {}
-    for front_end, ending, expectation, _ in cells():
+    selected = [item for item in request.session.items if item.function is test_outcome]
+    for front_end, ending, expectation, _ in (item.callspec.params["cell"] for item in selected):
         template, options = FRONT_ENDS[front_end]
         name = f"{front_end}_{ending}_{expectation}"
         # Continuous functions keep their ranks to the end of their file.
@@ -173,8 +194,17 @@ def run(tmp_path_factory):
     return driver.run_pytest(folder, "--rankwise-adopt")
 
 
-@pytest.mark.parametrize(("front_end", "ending", "expectation", "right"), list(cells()))
-def test_outcome(run, front_end, ending, expectation, right):
+@pytest.mark.parametrize(
+    "cell",
+    [
+        pytest.param(
+            cell, id="-".join(cell), marks=() if is_sampled(*cell[:3]) else pytest.mark.soak
+        )
+        for cell in cells()
+    ],
+)
+def test_outcome(run, cell):
+    front_end, ending, expectation, right = cell
     name = f"{front_end}_{ending}_{expectation}"
     reported = f"test_{name}" if "function" in front_end else f"Test_{name}.test_it"
     driver.assert_verdict(run, reported, right)

@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from . import cache, dependencies, install, isolated, runtime, suites
+from . import cache, install, runtime, suites
 
 parser = argparse.ArgumentParser("provision")
 actions = parser.add_subparsers(dest="action", required=True)
@@ -16,10 +16,6 @@ action.add_argument("torch", help="as RANKWISE_TORCH would name it")
 action = actions.add_parser("requirements", help="put the suites' packages in this directory")
 action.add_argument("lock", type=Path)
 action.add_argument("python", type=Path)
-actions.add_parser("dependencies", help="list what each of the harness's tests needs")
-action = actions.add_parser("test", help="run some of them")
-action.add_argument("inputs", type=Path)
-action.add_argument("arguments", nargs=argparse.REMAINDER)
 action = actions.add_parser("lock", prog="bazel run SUITE_lock --")
 action.add_argument("--suite", type=json.loads, required=True, help=argparse.SUPPRESS)
 action.add_argument("--upgrade", action="store_true", help="let every locked version move")
@@ -38,11 +34,5 @@ with cache.reporting_errors():
     elif options.action == "requirements":
         installed = suites.install(options.lock, options.python, Path.cwd())
         Path("installed.json").write_text(json.dumps(installed))
-    elif options.action == "dependencies":
-        files = dependencies.files()
-        found = {"files": files, "targets": dependencies.targets(files)}
-        Path("dependencies.json").write_text(json.dumps(found))
-    elif options.action == "test":
-        isolated.run(options.inputs, options.arguments)
     else:
         suites.lock(**options.suite, more=options.python, upgrade=options.upgrade)

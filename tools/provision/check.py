@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -17,6 +18,7 @@ _SIMULATED = ["--config=sim", "--build_tag_filters=-cpu", "--test_tag_filters=-c
 _SIDE_BY_SIDE = ["--local_resources=cpu=HOST_CPUS*4", "--local_test_jobs=HOST_CPUS"]
 # The tests of verdicts, adoption and simulation.
 _ON_EVERY_TORCH = ("verdicts", "front_ends", "simulated_*")
+_MOST_WORKERS = 8  # each holds several copies of torch
 
 
 def _starlark() -> list[list[str]]:
@@ -30,8 +32,15 @@ def _versions() -> list[list[str]]:
         for pattern in _ON_EVERY_TORCH
         for path in sorted(locks.CHECKOUT.glob(f"harness/tests/test_{pattern}.py"))
     ]
-    pytest = ["-m", "pytest", "-n2", "--dist=loadgroup", *tests]
-    return [["tools/python", f"--{end}", *pytest] for end in develop.ENDS]
+    return [["tools/python", f"--{end}", "-m", *_pytest(*tests)] for end in develop.ENDS]
+
+
+def _pytest(*arguments: str) -> list[str]:
+    # The tests often wait, so one worker more than there are CPUs keeps all of those busy.
+    workers = min(len(os.sched_getaffinity(0)) + 1, _MOST_WORKERS)
+    # harness/tests/conftest.py makes the groups, and puts them in order.
+    dealing = [f"-n{workers}", "--dist=loadgroup", "--no-loadscope-reorder"]
+    return ["pytest", *dealing, "--durations=25", *arguments]
 
 
 def _tool(*arguments: str) -> list[str]:
@@ -46,12 +55,15 @@ _STEPS: dict[str, Callable[[], list[list[str]]]] = {
     "mypy": lambda: [_tool("mypy"), _tool("mypy", "tools/provision")],
     "imports": lambda: [[f"{develop.environment()}/bin/lint-imports", "--no-cache"]],
     "buildifier": _starlark,
-    "pytest": lambda: [["./bazelw", "test", "//harness/tests:all"]],
-    "bazel": lambda: [["./bazelw", "test", *_SIDE_BY_SIDE, "--", "//...", "-//harness/tests:all"]],
+    "bazel": lambda: [["./bazelw", "test", *_SIDE_BY_SIDE, "//..."]],
     "simulated": lambda: [["./bazelw", "test", "//suites/...", *_SIDE_BY_SIDE, *_SIMULATED]],
+    # Last, so that the log ends with pytest's count of the tests.
+    "pytest": lambda: [_tool(*_pytest("-m", "not soak"))],
+    "docs": lambda: [_tool("pytest", "-m", "docs")],
+    "soak": lambda: [_tool(*_pytest("-m", "soak"))],
     "versions": _versions,
 }
-_ONLY_WHEN_NAMED = ("versions",)
+_ONLY_WHEN_NAMED = ("docs", "soak", "versions")
 
 
 def main() -> None:
@@ -63,7 +75,7 @@ def main() -> None:
     if unknown := [step for step in steps if step not in _STEPS]:
         parser.error(f"unknown step {unknown[0]!r}; choose from {', '.join(_STEPS)}")
     develop.environment()  # here, so that no test waits for it
-    failed = []
+    failed, began = [], time.monotonic()
     for step in steps:
         cache.say(f"check {step}")
         started = time.monotonic()
@@ -71,6 +83,7 @@ def main() -> None:
         if any(codes):
             failed.append(step)
         verdict = "FAILED" if any(codes) else "passed"
-        cache.say(f"check {step} {verdict} in {time.monotonic() - started:.0f} s")
+        now = time.monotonic()
+        cache.say(f"check {step} {verdict} in {now - started:.0f} s ({now - began:.0f} s in all)")
     if failed:
         sys.exit(f"rankwise: checks failed; repeat them with `tools/check {' '.join(failed)}`")

@@ -18,7 +18,8 @@ def environment(end: str | None = None) -> Path:
     lock = locks.read(f"dev-{end}" if end else "dev")
 
     def build(prefix: Path) -> None:
-        _create(base / "bin/python", prefix)
+        venv = ["-Im", "venv", "--without-pip", "--system-site-packages"]
+        cache.run("creating the development environment", base / "bin/python", *venv, prefix)
         install.wheels("dev", lock, prefix)
         bootstrap.uv(
             "installing the checkout",
@@ -31,24 +32,6 @@ def environment(end: str | None = None) -> Path:
     project = (locks.CHECKOUT / "pyproject.toml").read_text()
     packaging = re.findall(r"(?ms)^\[(?:project|tool\.hatch).*?(?=^\[|\Z)", project)
     return cache.entry("dev", [str(base), lock.dumps(), str(locks.CHECKOUT), *packaging], build)
-
-
-def for_copy(checkout: Path, prefix: Path) -> Path:
-    """Makes a thin environment with the same tools, in which rankwise is that of `checkout`."""
-    tools = environment()
-    _create((tools / "bin/python").resolve(), prefix)
-    (packages,) = tools.glob("lib/python*/site-packages")
-    # Python reads no .pth file in a folder that one names, so the editable install stays behind.
-    paths = f"{checkout}/harness\n{packages}\n"
-    (prefix / packages.relative_to(tools) / "rankwise.pth").write_text(paths)
-    for program in (tools / "bin").iterdir():
-        _adopt(program, prefix / "bin" / program.name)
-    return prefix
-
-
-def _create(python: Path, prefix: Path) -> None:
-    venv = ["-Im", "venv", "--without-pip", "--system-site-packages"]
-    cache.run("creating the development environment", python, *venv, prefix)
 
 
 def activated(prefix: Path) -> dict[str, str]:

@@ -15,13 +15,16 @@ LOAD = 'load("//harness:defs.bzl", "distributed_suite")\n'
 
 def copy(source, target):
     target.parent.mkdir(parents=True, exist_ok=True)
-    (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+    if source.is_dir():
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns("__pycache__"))
+    else:
+        shutil.copy(source, target)
 
 
 def environment(**variables):
     """This process's environment, on a machine with no accelerator unless `variables` say so."""
-    hidden = ("RANKWISE_TORCH", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-    inherited = {name: value for name, value in os.environ.items() if name not in hidden}
+    hidden = ("RANKWISE_TORCH", "CUDA_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "PYTEST_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
     return inherited | {"RANKWISE_TEST_INVENTORY": ""} | variables
 
 
