@@ -60,6 +60,7 @@ def test_only_a_finding_can_be_allowed():
         rankwise.allow("dtpye")
 
 
+@pytest.mark.docs
 def test_the_page_lists_every_finding():
     page = (Path(__file__).parents[2] / "docs/checks.md").read_text().partition("## Errors")[2]
     assert re.findall(r"^\| `([a-z-]+)` \|.*\|.*\|$", page, re.M) == list(CURES)

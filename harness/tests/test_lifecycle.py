@@ -159,7 +159,8 @@ def test_eight_runs_at_once(tmp_path):
     assert [run.wait(400) for run in runs] == [0] * 8
 
 
-def test_the_supervisor_does_not_grow(tmp_path, traces):
+@pytest.mark.parametrize("times", [100, pytest.param(1000, marks=pytest.mark.soak)])
+def test_the_supervisor_does_not_grow(tmp_path, traces, times):
     source = """
         import gc, os, unittest
         import psutil
@@ -202,7 +203,8 @@ def test_the_supervisor_does_not_grow(tmp_path, traces):
         if __name__ == "__main__":
             run(Isolated, "test_nothing", 20), run(Continuous, "test_nothing", 20)
             before = footprint()
-            run(Isolated, "test_nothing", 1000), run(Continuous, "test_nothing", 1000)
+            times = int(os.environ["TIMES"])
+            run(Isolated, "test_nothing", times), run(Continuous, "test_nothing", times)
             run(Isolated, "test_a_gigabyte", 1)
             growth = [b - a for a, b in zip(before, footprint())]
             limits = [4, 4, 8 * 2**20, 8 * 2**20]
@@ -211,7 +213,7 @@ def test_the_supervisor_does_not_grow(tmp_path, traces):
     done = subprocess.run(
         [sys.executable, driver.write(tmp_path, source)],
         cwd=tmp_path,
-        env=driver.environment(tmp_path, **traces.variables),
+        env=driver.environment(tmp_path, **traces.variables, TIMES=str(times)),
         capture_output=True,
         text=True,
     )

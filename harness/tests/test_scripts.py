@@ -126,6 +126,7 @@ def test_spawn_in_a_program_with_a_long_temporary_folder(tmp_path):
     assert said == f"[[tensor([0])], [tensor([1])]] {long}\n"
 
 
+@pytest.mark.docs
 def test_the_recipes_in_the_manual(tmp_path):
     page = (Path(__file__).parents[2] / "docs/existing-tests.md").read_text()
     recipes = re.findall(r"```python\n(.*?)```", page.partition("## Recipes")[2], re.S)
