@@ -18,7 +18,8 @@ def environment(end: str | None = None) -> Path:
     lock = locks.read(f"dev-{end}" if end else "dev")
 
     def build(prefix: Path) -> None:
-        _create(base / "bin/python", prefix)
+        venv = ["-Im", "venv", "--without-pip", "--system-site-packages"]
+        cache.run("creating the development environment", base / "bin/python", *venv, prefix)
         install.wheels("dev", lock, prefix)
         bootstrap.uv(
             "installing the checkout",
@@ -33,27 +34,12 @@ def environment(end: str | None = None) -> Path:
     return cache.entry("dev", [str(base), lock.dumps(), str(locks.CHECKOUT), *packaging], build)
 
 
-def for_copy(checkout: Path, prefix: Path) -> Path:
-    """Makes a thin environment with the same tools, in which rankwise is that of `checkout`."""
-    tools = environment()
-    _create((tools / "bin/python").resolve(), prefix)
-    (packages,) = tools.glob("lib/python*/site-packages")
-    # Python reads no .pth file in a folder that one names, so the editable install stays behind.
-    paths = f"{checkout}/harness\n{packages}\n"
-    (prefix / packages.relative_to(tools) / "rankwise.pth").write_text(paths)
-    for program in (tools / "bin").iterdir():
-        _adopt(program, prefix / "bin" / program.name)
-    return prefix
-
-
-def _create(python: Path, prefix: Path) -> None:
-    venv = ["-Im", "venv", "--without-pip", "--system-site-packages"]
-    cache.run("creating the development environment", python, *venv, prefix)
-
-
 def activated(prefix: Path) -> dict[str, str]:
     """Returns the process environment in which `prefix` is the only Python."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONHOME", "PYTHONPATH")}
+    # Container images often forbid bytecode. Each of the thousands of processes that the tests
+    # start would then compile rankwise and the plugins of pytest again, which takes a second.
+    dropped = ("PYTHONHOME", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+    inherited = {k: v for k, v in os.environ.items() if k not in dropped}
     path = f"{prefix}/bin{os.pathsep}{os.environ.get('PATH', os.defpath)}"
     return inherited | {"PATH": path, "PYTHONNOUSERSITE": "1", "VIRTUAL_ENV": str(prefix)}
 
