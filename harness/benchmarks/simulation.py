@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from rankwise._backends import simulated
+from rankwise import _simulator
 
 from . import workloads
 
@@ -64,8 +64,8 @@ def _ratio(work: str, on_cpu: float, on_device: float, most: float) -> Compariso
 
 
 def compare(device: str, runs: int) -> Iterator[Comparison]:
-    simulated.install(device, 1)
-    simulated.watch_streams(print)  # as the default checks do
+    _simulator.install(device, 1)
+    _simulator.watch_streams(print)  # as the default checks do
     torch.set_num_threads(1)
     for statement in _SMALL:
         on_cpu, on_device = _in_turns(functools.partial(_statement, statement, 4, 2000), device, 21)

@@ -3,7 +3,10 @@
 TYPE_CHECKING = False  # as `typing` would add to the start of every process that rankwise makes
 if TYPE_CHECKING:
     from rankwise import faults
-    from rankwise._frontends.continuous import MultiProcContinuousTest
+    from rankwise._frontends.cases.continuous import MultiProcContinuousTest
+    from rankwise._frontends.cases.isolated import MultiProcessTestCase
+    from rankwise._frontends.cases.mpi import MPITestCase
+    from rankwise._frontends.cases.parameters import parametrize
     from rankwise._frontends.decorators import (
         allow,
         expect_exit,
@@ -13,10 +16,7 @@ if TYPE_CHECKING:
         time_limit,
         with_comms,
     )
-    from rankwise._frontends.isolated import MultiProcessTestCase
-    from rankwise._frontends.launches import spawn
-    from rankwise._frontends.mpi import MPITestCase
-    from rankwise._frontends.parameters import parametrize
+    from rankwise._frontends.launchers.launches import spawn
     from rankwise._frontends.world import World
     from rankwise._hardware import Hardware
     from rankwise._rank.guard import register_state
@@ -42,13 +42,13 @@ __all__ = [
 
 _HOMES = {
     "Hardware": "_hardware",
-    "MPITestCase": "_frontends.mpi",
-    "MultiProcContinuousTest": "_frontends.continuous",
-    "MultiProcessTestCase": "_frontends.isolated",
+    "MPITestCase": "_frontends.cases.mpi",
+    "MultiProcContinuousTest": "_frontends.cases.continuous",
+    "MultiProcessTestCase": "_frontends.cases.isolated",
     "World": "_frontends.world",
-    "parametrize": "_frontends.parameters",
+    "parametrize": "_frontends.cases.parameters",
     "register_state": "_rank.guard",
-    "spawn": "_frontends.launches",
+    "spawn": "_frontends.launchers.launches",
 }
 
 

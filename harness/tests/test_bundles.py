@@ -14,7 +14,7 @@ from record_commands import SAMPLES, bundles, project, rankwise
 from rankwise._bundles import privacy
 from rankwise._flakes.schedule import BODY, Delay, Point, Schedule
 from rankwise._formats import archive, runlog
-from rankwise._reports import gather, waits
+from rankwise._reports import gather, lateness
 
 SECRET = "correct-horse-battery"
 SCHEDULE = Schedule("test_it.py::TestIt::test_victim", (Delay(Point(0, BODY), 300),)).to_json()
@@ -134,7 +134,7 @@ def test_no_secret_is_stored(failed):
 
 
 def blame(path):
-    found = waits.waits(archive.read(path).failure)
+    found = lateness.waits(archive.read(path).failure)
     return {(wait.rank, wait.operation.name, wait.awaited) for wait in found if wait.broken}
 
 

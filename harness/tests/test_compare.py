@@ -14,7 +14,7 @@ from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from rankwise._frontends.compare import assert_equal, assert_not_equal
+from rankwise._assertions import assert_equal, assert_not_equal
 
 NAN, INF = float("nan"), float("inf")
 
@@ -196,7 +196,7 @@ def test_values_that_cannot_be_compared_pass_neither_assertion():
 def test_imports_are_put_off_until_they_are_needed():
     program = """
 import sys
-from rankwise._frontends.compare import assert_equal, assert_not_equal
+from rankwise._assertions import assert_equal, assert_not_equal
 assert_equal({"a": [1.0, None, "x"]}, {"a": (1 + 1e-7, None, "x")})
 assert_not_equal(1, 2, rtol=0, atol=0.5)
 assert not {"torch", "numpy"} & sys.modules.keys()

@@ -6,13 +6,13 @@ from collections import Counter
 import pytest
 
 from rankwise._diagnosis import deadlock, judge, stalls
-from rankwise._diagnosis.world_log import WorldLog
+from rankwise._diagnosis.checks.world_log import WorldLog
 from rankwise._events import wire
 from rankwise._events.findings import Checked
 from rankwise._events.reports import Exited, Finished, Leaving, Problem, Skipped
-from rankwise._events.ring import Moment
-from rankwise._events.signatures import Signature
 from rankwise._events.waits import Group, Operation, Snapshot, Wait
+from rankwise._oplog.ring import Moment
+from rankwise._oplog.signatures import Signature
 
 SEEDS = range(300)
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from rankwise._diagnosis import group_order
-from rankwise._diagnosis.world_log import WorldLog
-from rankwise._events.ring import Moment
-from rankwise._events.signatures import Signature
+from rankwise._diagnosis.checks import group_order
+from rankwise._diagnosis.checks.world_log import WorldLog
+from rankwise._oplog.ring import Moment
+from rankwise._oplog.signatures import Signature
 
 
 def issue(log, rank, serial, group, size, number=1):

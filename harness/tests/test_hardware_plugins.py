@@ -157,7 +157,7 @@ def test_imports_count_devices_without_the_driver(monkeypatch):
 def test_no_vendor_is_named_outside_the_declarations():
     """The simulator imitates two vendors, and the table of patches lists what it replaces."""
     package = Path(rankwise.__file__).parent
-    allowed = ("_hardware/builtin/", "_backends/simulated/", "_patches/table.py")
+    allowed = ("_hardware/builtin/", "_simulator/", "_patches/table.py")
     vendors = re.compile(r"(?i)cuda|xpu|nccl|xccl|nvidia|\bintel\b|rocm")
     naming = {
         str(path.relative_to(package))

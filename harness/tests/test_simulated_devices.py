@@ -55,7 +55,7 @@ def test_a_refusal_names_the_cure_and_leaves_torch_alone(tmp_path):
         import pytest
         import torch
 
-        from rankwise._backends import simulated
+        from rankwise import _simulator as simulated
         from rankwise._settings import UsageError
 
         built = mock.patch("torch.accelerator.current_accelerator", lambda: torch.device("cuda"))

@@ -91,7 +91,7 @@ def test_a_run_without_ranks_needs_nothing_heavy_or_private(tmp_path):
     options = ["--rankwise-record=r.jsonl", "--rankwise-bundles=out", "--rankwise-max-skips=0"]
     driver.run_pytest(tmp_path, driver.write(tmp_path, source), *options)
     loaded = set(json.loads((tmp_path / "modules").read_text()))
-    assert "rankwise._plugin.recording" in loaded
+    assert "rankwise._plugin.recording.failures" in loaded
     assert not loaded & {"torch", "bs4", "rankwise._patches"}
     # pytest loads its private modules itself, so only our source can show whether we need them.
     ours = loaded & FILES.keys()

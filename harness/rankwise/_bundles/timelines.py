@@ -7,9 +7,9 @@ from rankwise._diagnosis import blame, words
 from rankwise._events.findings import Checked
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Exited, Note, Problem, Stalled, TimedOut
-from rankwise._events.ring import RECENT, Entry, Moment
 from rankwise._events.wire import Record
 from rankwise._formats.schema import Mark, RankTimeline, StoredOperation
+from rankwise._oplog.ring import RECENT, Entry, Moment
 
 _MOST_ERRORS = 20
 _INSIDE = 0.002  # seconds; a call that takes longer has waited, as accelerators' backends may

@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"{options.test} is not one test: give an id such as FILE.py::Class::test")
     if not os.path.isfile(path):
         raise UsageError(f"there is no file {path}: give the path from the current folder")
-    from rankwise._plugin.bisect import Bisect
+    from rankwise._plugin.flakes.bisect import Bisect
 
     search = Bisect(Path(os.path.abspath(path)), inside, options.timeout)
     order = [] if options.shuffle is None else [f"--rankwise-shuffle={options.shuffle}"]

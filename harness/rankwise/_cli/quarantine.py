@@ -66,7 +66,7 @@ class _Check:
     exit_code = 2
 
     def pytest_sessionstart(self, session: Any) -> None:
-        from rankwise._plugin.flakes import QUARANTINE
+        from rankwise._plugin.flakes.setup import QUARANTINE
 
         self._quarantine = session.config.stash[QUARANTINE]
         self._quarantine.sees_everything = True
@@ -85,7 +85,7 @@ class _Check:
 
 def _check_targets(labels: list[str], for_pytest: list[str], for_bazel: list[str]) -> int:
     """An entry is unmatched if none of the targets that read its file has such a test."""
-    from rankwise._plugin.quarantine_check import FINDINGS_FILE
+    from rankwise._plugin.flakes.quarantine_check import FINDINGS_FILE
 
     flags = [f"--test_arg={each}" for each in ("--rankwise-check-quarantine", *for_pytest)]
     flags += ["--test_lang_filters=distributed", "--test_sharding_strategy=disabled"]

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rankwise import _hardware, _origin
-from rankwise._bundles import compare, machine, rerun, runtimes
+from rankwise._bundles import differences, machine, rerun, runtimes
 from rankwise._bundles.builds import TorchBuild
 from rankwise._diagnosis.text import printable
 from rankwise._formats import archive, labels
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         _say(f"\nIts runtime {'is' if is_here else 'is not yet'} installed here.")
     bundle = labels.restored(bundle)
     notes = _secret_notes(labels.lacking(bundle, with_files=tree is None))
-    _differences([*notes, *compare.differences(bundle, hardware, simulated, facts, tree)])
+    _differences([*notes, *differences.differences(bundle, hardware, simulated, facts, tree)])
     return 0
 
 
@@ -83,7 +83,7 @@ def _conditions(bundle: Bundle, options: argparse.Namespace) -> tuple[str, bool,
 
 def replay(
     bundle: Bundle, options: argparse.Namespace, build: TorchBuild | None
-) -> compare.Conclusion:
+) -> differences.Conclusion:
     hardware, simulated, tree = _conditions(bundle, options)
     manifest, kind = bundle.manifest, _hardware.named(hardware)
     if not simulated:
@@ -109,12 +109,12 @@ def replay(
             notes.append(f"torch build: was {origin_of(manifest).torch_in_words}, is {build}")
             where = f"with {python}"
         _differences(
-            [*notes, *compare.differences(bundle, hardware, simulated, again.facts(), tree)]
+            [*notes, *differences.differences(bundle, hardware, simulated, again.facts(), tree)]
         )
         sources = f"the working tree {tree}" if tree else "the bundle's sources"
         _say(f"\nRunning {sources} {where}\n")
-        conclusion = compare.conclude(manifest, bundle.failure, again.run())
-    conclusion = compare.without_secrets(conclusion, lacking, edited=tree is not None)
+        conclusion = differences.conclude(manifest, bundle.failure, again.run())
+    conclusion = differences.without_secrets(conclusion, lacking, edited=tree is not None)
     _say(f"\n{conclusion.text}")
     return conclusion
 

@@ -12,7 +12,8 @@ from typing import NoReturn
 
 from rankwise import _hardware, _settings
 from rankwise._cli import _agents, _runs, hunt
-from rankwise._frontends import elastic, rerun
+from rankwise._frontends import rerun
+from rankwise._frontends.launchers import elastic
 from rankwise._frontends.runner import ProgramRunner, RankFailure
 from rankwise._settings import UsageError
 from rankwise._supervisor import environment

@@ -9,8 +9,8 @@ from rankwise._diagnosis.faults import only
 from rankwise._diagnosis.verdict import Cause, Verdict
 from rankwise._events.findings import CURES, Checked, CheckFinding
 from rankwise._events.layout import NodeLayout, host_name
-from rankwise._events.operation_log import UNCHECKED
 from rankwise._events.wire import Record
+from rankwise._oplog.operation_log import UNCHECKED
 
 _MOST_CAUSES = 12
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")

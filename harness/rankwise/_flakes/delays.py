@@ -21,11 +21,11 @@ from typing import Any
 from torch.distributed import rpc
 
 from rankwise import _patches
-from rankwise._events import operation_log
 from rankwise._events.reports import Phase
 from rankwise._events.waits import Operation, describe
 from rankwise._flakes import schedule as schedules
 from rankwise._flakes.schedule import Point, Schedule
+from rankwise._oplog import operation_log
 from rankwise._rank import frames
 from rankwise._rank.member import Member
 

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from rankwise._events.commands import Call
-from rankwise._launch import imports
+from rankwise._launch.importing import imports
 from rankwise._settings import UsageError
 
 _MAIN = "__mp_main__"  # as multiprocessing names it, so that a rank's own children find it too

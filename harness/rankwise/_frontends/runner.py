@@ -44,7 +44,7 @@ class Runner(Observer):
     reports_excuses = False
 
     def __init__(self, base: tuple[Call, ...] = ()) -> None:
-        self.session = Session(self, (Call("rankwise._frontends.jobs:prepare"), *base))
+        self.session = Session(self, (Call("rankwise._frontends.cases.jobs:prepare"), *base))
         self._sharing: set[object] = set()
         self._hazards: set[str] = set()  # those that have been listed
         self._launches: Counter[str] = Counter()

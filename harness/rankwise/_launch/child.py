@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 
 from rankwise._events import wire
 from rankwise._events.commands import Call, Context
-from rankwise._launch import fork_safety, imports, shared_state, tree
+from rankwise._launch import tree
 from rankwise._launch.fork_server import ForkServer, Request
+from rankwise._launch.importing import fork_safety, imports, shared_state
 from rankwise._launch.nodes import place, questions
 
 loading = False  # whether this process is importing tests, and so must not run any

@@ -12,7 +12,7 @@ from rankwise._events import wire
 from rankwise._events.commands import Context
 from rankwise._launch.child import Load
 from rankwise._launch.client import Keeper
-from rankwise._launch.imports import EVERY_VARIABLE, NODE
+from rankwise._launch.importing.imports import EVERY_VARIABLE, NODE
 from rankwise._launch.process import Process, Recipe, Waiter
 from rankwise._launch.templates import Template, interpreter, same_imports
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from rankwise._events import status_page
 from rankwise._events.commands import Call, Context
 from rankwise._events.wire import Channel
 from rankwise._launch import tree
 from rankwise._launch.client import ForkClient, Handle
+from rankwise._oplog import status_page
 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # makes a rank write its Python stacks, GIL or no GIL
 

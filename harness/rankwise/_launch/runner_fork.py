@@ -11,9 +11,10 @@ from multiprocessing import util
 
 from rankwise._events import wire
 from rankwise._events.commands import Context
-from rankwise._launch import imports, tree
+from rankwise._launch import tree
 from rankwise._launch.client import ForkClient, Keeper, datagram_pair
 from rankwise._launch.fork_server import ForkServer
+from rankwise._launch.importing import imports
 from rankwise._launch.process import Process, Recipe, Waiter
 
 

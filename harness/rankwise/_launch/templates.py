@@ -13,7 +13,7 @@ from rankwise._events.commands import Context
 from rankwise._launch import tree
 from rankwise._launch.child import Load, Loaded, Reading
 from rankwise._launch.client import ForkClient, Handle, Keeper, datagram_pair, python
-from rankwise._launch.imports import EVERY_VARIABLE, NODE
+from rankwise._launch.importing.imports import EVERY_VARIABLE, NODE
 from rankwise._launch.process import Process, Recipe, Waiter
 
 # Reads from Python are observed. These are the variables that native code reads, unseen, while it

@@ -51,9 +51,9 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
 def pytest_pycollect_makeitem(collector: pytest.Collector, obj: object) -> None:
     imported = "torch.testing._internal.common_distributed" in sys.modules
     if imported and _settings.current().adopt and IN_TEMPLATE not in collector.config.stash:
-        from rankwise._frontends import adopt
+        from rankwise._frontends.adoption import torch_bases
 
-        adopt.take_over()
+        torch_bases.take_over()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -102,9 +102,9 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if _settings.current().adopt and not importlib.util.find_spec("cloudpickle"):
         _for_launch(item).not_adopted("its launchers, which need `pip install cloudpickle`")
     elif _settings.current().adopt:
-        from rankwise._frontends import adopt_launchers
+        from rankwise._frontends.adoption import torch_launchers
 
-        adopt_launchers.take_over()
+        torch_launchers.take_over()
 
 
 def _takes_own_ranks(item: pytest.Function) -> bool:
@@ -141,17 +141,17 @@ def _begin(item: pytest.Item, on_ranks: bool = True) -> Any:
 
 
 def _has_ranked_base(item: pytest.Function) -> bool:
-    base = sys.modules.get("rankwise._frontends.base")
+    base = sys.modules.get("rankwise._frontends.cases.base")
     if base and isinstance(item.instance, base.RankedTestCase):
         return True
-    adopt = sys.modules.get("rankwise._frontends.adopt")
-    if not (adopt and _settings.current().adopt):
+    torch_bases = sys.modules.get("rankwise._frontends.adoption.torch_bases")
+    if not (torch_bases and _settings.current().adopt):
         return False
-    if why := adopt.obstacle(item.cls):
+    if why := torch_bases.obstacle(item.cls):
         _for_launch(item).not_adopted(f"{item.cls.__name__}: {why}")
-    elif adopt.is_adopted(item.cls):
+    elif torch_bases.is_adopted(item.cls):
         _for_launch(item).adopted("PyTorch's base classes")
-    return bool(adopt.is_adopted(item.cls))
+    return bool(torch_bases.is_adopted(item.cls))
 
 
 def _has_idle_faults(item: pytest.Item) -> bool:

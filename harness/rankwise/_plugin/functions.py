@@ -21,7 +21,7 @@ from rankwise._supervisor import environment
 from rankwise._supervisor.plan import Outcome, Plan
 
 __tracebackhide__ = True
-JOBS = "rankwise._plugin.function_jobs"
+JOBS = "rankwise._plugin.in_rank.function_jobs"
 
 
 def send_to_ranks(item: Any, wanted: marks.Ranks, runner: PytestRunner) -> None:

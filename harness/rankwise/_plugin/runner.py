@@ -22,12 +22,13 @@ from rankwise import _settings
 from rankwise._events.commands import Call
 from rankwise._frontends import inline, planning, rerun, running
 from rankwise._frontends.runner import AtEnd, RankFailure, Runner
-from rankwise._plugin import marks, mirror, relays, time_limits, tracebacks, xfail
+from rankwise._plugin import marks, relays, time_limits, tracebacks, xfail
+from rankwise._plugin.in_rank import mirror
 from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER, UNCHECKED
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.plan import Outcome, Plan
 
-_METHODS = "rankwise._plugin.method_jobs"
+_METHODS = "rankwise._plugin.in_rank.method_jobs"
 # What a Bazel target sets by itself, and so need not be told again.
 _OF_THE_TARGET = ("device", "simulate", "world_size", "adopt", "log_dir")
 

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from rankwise import _settings
-from rankwise._frontends import elastic
+from rankwise._frontends.launchers import elastic
 from rankwise._plugin.runner import runner_of
 
 

@@ -8,11 +8,11 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from rankwise._backends.simulated import gaps
 from rankwise._events.layout import NodeEntrance
-from rankwise._launch import audit, imports
+from rankwise._launch.importing import audit, imports
 from rankwise._launch.nodes import questions
 from rankwise._rank import frames
+from rankwise._simulator.core import gaps
 
 _NOT_THE_CALLER = (__file__, questions.__file__)
 

@@ -61,7 +61,7 @@ def gap_in(message: str) -> str:
 
     Only the text of an exception survives Dynamo, autograd's threads, a DataLoader and RPC.
     """
-    quoted = _REFUSAL.search(message) if "rankwise._backends.simulated" in sys.modules else None
+    quoted = _REFUSAL.search(message) if "rankwise._simulator" in sys.modules else None
     return quoted[1] if quoted else ""
 
 

@@ -19,7 +19,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from rankwise._launch import imports, tree
+from rankwise._launch import tree
+from rankwise._launch.importing import imports
 from rankwise._rank import frames
 
 _PYTHONS_WRITERS = ("zipfile", "shelve", "dbm.dumb", "wave", "tempfile")  # they finish in __del__

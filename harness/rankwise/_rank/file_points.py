@@ -20,7 +20,7 @@ from unittest import mock
 
 from rankwise import _patches
 from rankwise._events.injection import FILE, WRITE
-from rankwise._launch import audit
+from rankwise._launch.importing import audit
 from rankwise._rank import frames
 
 __tracebackhide__ = True

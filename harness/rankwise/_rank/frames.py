@@ -11,7 +11,7 @@ from types import FrameType
 
 import torch
 
-from rankwise._events.signatures import NATIVE_THREAD, Site
+from rankwise._oplog.signatures import NATIVE_THREAD, Site
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep

@@ -15,16 +15,16 @@ from typing import Any
 import torch
 
 from rankwise import _backends, _hardware, _settings
-from rankwise._events import operation_log
 from rankwise._events.commands import Call, Lag, Probe, Proceed, Quit, RankSpec, RunJob, Typed
 from rankwise._events.reports import Finished, Problem, Started
-from rankwise._events.ring import RingWriter
-from rankwise._events.status_page import StatusPage
 from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Channel
-from rankwise._launch import imports
+from rankwise._launch.importing import imports
 from rankwise._launch.nodes import place
 from rankwise._launch.process import STACK_SIGNAL
+from rankwise._oplog import operation_log
+from rankwise._oplog.ring import RingWriter
+from rankwise._oplog.status_page import StatusPage
 from rankwise._rank import (
     bare_node,
     exiting,
@@ -204,7 +204,7 @@ def _run(member: Member, run: RunJob, failure: BaseException | None) -> None:
     member.enter("teardown")
     hazards.end_test()
     tracing.end_test(member.report)
-    if simulator := sys.modules.get("rankwise._backends.simulated"):
+    if simulator := sys.modules.get("rankwise._simulator"):
         for gap, line in simulator.take_gaps().items():
             operation_log.unchecked(f"asked for what is not simulated: {gap}", line)
     changes = member.guard.check() if member.guard else ()

@@ -12,7 +12,6 @@ from typing import Any, NoReturn
 import torch
 
 from rankwise import _hardware
-from rankwise._events import operation_log
 from rankwise._events.commands import Call, Context, RankSpec, RunJob
 from rankwise._events.reports import (
     Abandoned,
@@ -26,9 +25,10 @@ from rankwise._events.reports import (
     Skipped,
     Unheeded,
 )
-from rankwise._events.ring import Moment
-from rankwise._events.status_page import StatusPage
 from rankwise._events.wire import Channel
+from rankwise._oplog import operation_log
+from rankwise._oplog.ring import Moment
+from rankwise._oplog.status_page import StatusPage
 from rankwise._rank import calls, errors, frames, seeds
 from rankwise._rank.guard import Guard
 from rankwise._settings import UsageError

@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from time import sleep  # by name, as a test may mock time.sleep
 
-from rankwise._events import operation_log
 from rankwise._events.injection import FILE, WRITE, PlannedFault
 from rankwise._events.reports import Passed, Reached
 from rankwise._events.waits import Operation
+from rankwise._oplog import operation_log
 from rankwise._rank import file_points, frames
 from rankwise._rank.member import Member
 

@@ -18,8 +18,8 @@ import torch
 from torch.distributed import rpc
 
 from rankwise import _hardware
-from rankwise._events import operation_log
 from rankwise._events.waits import Operation, Snapshot, Wait
+from rankwise._oplog import operation_log
 from rankwise._rank import frames, threads
 from rankwise._rank.tracing import groups, outside, works
 

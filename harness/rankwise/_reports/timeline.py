@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 
 from rankwise._diagnosis import words
 from rankwise._formats.schema import Failure, RankTimeline
-from rankwise._reports import waits
-from rankwise._reports.waits import TimedWait, duration
+from rankwise._reports import lateness
+from rankwise._reports.lateness import TimedWait, duration
 
 WIDTH, LEFT, RIGHT, TOP, LANE = 1100, 64, 1084, 26, 44
 _MOST_WAITS = 24  # drawn in one lane: the last ones
@@ -90,7 +90,7 @@ def draw(failure: Failure) -> Timeline | None:
     lanes = failure.lanes
     if not any(lane.marks or lane.operations for lane in lanes):
         return None
-    everything = list(waits.waits(failure))
+    everything = list(lateness.waits(failure))
     cuts = [lane.operations[-_MOST_WAITS].issued for lane in lanes if lane.operations[_MOST_WAITS:]]
     begin = max(cuts, default=-math.inf)
     shown = [wait for wait in everything if wait.end >= begin]
@@ -141,13 +141,13 @@ def _track(lane: RankTimeline, y: int, blamed: bool, axis: _Axis, begin: float) 
             track.marks.append(Shape(kind, axis(mark.at), 0, mark.text, label))
     for op in lane.operations:
         if op.waited is None and op.issued >= begin:
-            title = f"{waits.name(op)} at {op.where or '?'}: issued, and not waited for"
+            title = f"{lateness.name(op)} at {op.where or '?'}: issued, and not waited for"
             track.bars.append(axis.shape("wait", op.issued, op.issued, title))
     return track
 
 
 def _bar(wait: TimedWait, axis: _Axis) -> Shape:
-    op, name = wait.operation, waits.name(wait.operation)
+    op, name = wait.operation, lateness.name(wait.operation)
     parts = [name, op.tensors, op.where and f"at {op.where}"]
     title = f"{' '.join(filter(None, parts))}: waited {duration(wait.end - wait.start)}"
     kind = "broken" if wait.broken else "held" if wait.awaited else "wait"
@@ -164,14 +164,14 @@ def _rows(found: list[TimedWait]) -> list[tuple[str, ...]]:
     for wait in found:
         if wait.awaited or wait.broken:
             op = wait.operation
-            key = waits.name(op), op.group, op.number, op.where, wait.awaited, wait.broken
+            key = lateness.name(op), op.group, op.number, op.where, wait.awaited, wait.broken
             alike.setdefault(key, []).append(wait)
     longest = [(max(same, key=lambda w: w.end - w.start), same) for same in alike.values()]
     longest.sort(key=lambda pair: (not pair[0].broken, pair[0].start - pair[0].end))
     return [
         (
             words.ranks(each.rank for each in same),
-            waits.name(wait.operation),
+            lateness.name(wait.operation),
             wait.operation.where,
             duration(wait.end - wait.start),
             wait.blame,

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Mapping, Sequence
 
 from rankwise._diagnosis import blame, deadlock
-from rankwise._diagnosis.world_log import WorldLog
-from rankwise._events.ring import Entry, RingReader
+from rankwise._diagnosis.checks.world_log import WorldLog
 from rankwise._events.waits import Snapshot
+from rankwise._oplog.ring import Entry, RingReader
 
 # Both in seconds.
 _MISMATCH = 3.0  # how long the backend gets to raise an error for one, if nobody is stuck in it

@@ -23,11 +23,11 @@ from rankwise._secrets import known
 from rankwise._supervisor import environment, logs, stacks
 from rankwise._supervisor.injector import Injector
 from rankwise._supervisor.log_reader import LogReader
+from rankwise._supervisor.loop import Limits, Loop
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.placement import Placement, Unsimulated
 from rankwise._supervisor.plan import Outcome, Plan
 from rankwise._supervisor.signals import Poller
-from rankwise._supervisor.watch import Limits, Watch
 
 
 class Extension:
@@ -203,15 +203,15 @@ class RankSet:
         expectation: Expectation,
         observer: Observer,
         poller: Poller,
-    ) -> Watch:
+    ) -> Loop:
         settings = self.settings
         limits = Limits(timeout or settings.timeout, settings.startup_timeout, settings.slow)
         ranks = self._processes, self.logs
         cluster = self._placement.cluster
         injector = Injector(self.layout, self._processes, cluster.split if cluster else None)
-        return Watch(name, *ranks, limits, expectation, observer, poller, self.operations, injector)
+        return Loop(name, *ranks, limits, expectation, observer, poller, self.operations, injector)
 
-    def _judge(self, watch: Watch, test: Plan) -> Verdict:
+    def _judge(self, watch: Loop, test: Plan) -> Verdict:
         watch.check()
         return judge.judge(
             self.size,
@@ -222,7 +222,7 @@ class RankSet:
             output=lambda rank: self.logs[rank].text(),
         )
 
-    def _stop(self, watch: Watch, whole: bool, excusable: bool) -> None:
+    def _stop(self, watch: Loop, whole: bool, excusable: bool) -> None:
         self.over = True
         imported = dict.fromkeys(name for f in watch.finished.values() for name in f.imported)
         if not watch.abandoned:
@@ -237,7 +237,7 @@ class RankSet:
         watch.end()
 
     def _outcome(
-        self, name: str, verdict: Verdict, watch: Watch, observer: Observer, poller: Poller
+        self, name: str, verdict: Verdict, watch: Loop, observer: Observer, poller: Poller
     ) -> Outcome:
         observer.relay(self.logs)
         clipped = {log.rank for log in self.logs if log.clipped} | verdict.clipped

@@ -187,7 +187,7 @@ def _simulation(device: str, settings: Settings) -> Call:
         "devices": settings.simulated_devices,
         "memory": settings.simulated_memory,
     }
-    return Call("rankwise._backends.simulated:install", arguments)
+    return Call("rankwise._simulator:install", arguments)
 
 
 def _require_fit(plan: Plan) -> None:

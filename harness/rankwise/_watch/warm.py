@@ -17,7 +17,8 @@ from typing import NoReturn
 from unittest import mock
 
 from rankwise._events.commands import Call, Context
-from rankwise._launch import imports, tree
+from rankwise._launch import tree
+from rankwise._launch.importing import imports
 from rankwise._launch.process import Process, Readable
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._supervisor import session

@@ -26,7 +26,7 @@ package(default_visibility = ["//visibility:public"])
 filegroup(name = "rankwise", srcs = glob(["rankwise/**/*.py"]))
 filegroup(name = "simulator")
 """,
-    "harness/rankwise/_backends/simulated/__init__.py": "def install(*_, **__): pass",
+    "harness/rankwise/_simulator/__init__.py": "def install(*_, **__): pass",
 }
 
 

@@ -158,7 +158,8 @@ def script(name, ours, size):
     """Whether it succeeded."""
     from torch.distributed import run as torchrun
 
-    from rankwise._frontends import elastic, runner
+    from rankwise._frontends import runner
+    from rankwise._frontends.launchers import elastic
 
     target = {"main_of_a_module": ["-m", "work"], "main_of_a_folder": ["folder"]}
     words = [*target.get(name, ["work.py"]), "an argument"]
@@ -199,10 +200,10 @@ def function(name, ours, size):
     import torch.multiprocessing as mp
     import worker
 
-    from rankwise._frontends import adopt_spawn
+    from rankwise._frontends.adoption import torch_spawn
 
     if ours:
-        return adopt_spawn.start_processes(None, worker.work, nprocs=size)
+        return torch_spawn.start_processes(None, worker.work, nprocs=size)
     # Each child would import torch for the sake of one function, which wraps the worker.
     spawning = sys.modules["torch.multiprocessing.spawn"]
     with mock.patch.object(spawning, "_wrap", worker._wrap):

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from rankwise._backends import simulated
+from rankwise import _simulator
 from rankwise._settings import UsageError
 
 if __name__ == "__main__":
     assert "torch" not in sys.modules
     if sys.argv[1] == "xpu":  # cuda shows the other order
         import torch
-    simulated.install(sys.argv[1], 4, 64 << 20)
+    _simulator.install(sys.argv[1], 4, 64 << 20)
 
 import torch
 
@@ -65,7 +65,7 @@ def test_the_driver_starts_at_first_use_and_does_not_survive_a_fork():
 
 
 def test_installing_again():
-    simulated.install(TYPE, 4, 64 << 20)
+    _simulator.install(TYPE, 4, 64 << 20)
     for arguments, message in {
         (TYPE, 2): "already simulates 4",
         ("mps", 2): "Choose cuda or xpu",
@@ -73,7 +73,7 @@ def test_installing_again():
         (TYPE, 1, -1): "Choose a positive size",
     }.items():
         with pytest.raises(UsageError, match=message):
-            simulated.install(*arguments)
+            _simulator.install(*arguments)
 
 
 def test_the_mask_counts_until_first_use():
@@ -156,7 +156,7 @@ def test_a_huge_result_is_refused_before_the_host_holds_it():
 
 def test_a_freed_storage_is_an_error_not_a_crash():
     tensor = ones()
-    view = simulated.host_view(tensor[1:])
+    view = _simulator.host_view(tensor[1:])
     view += 1
     assert (view.is_cpu, tensor.tolist()) == (True, [1, 2, 2, 2])
     tensor.untyped_storage().resize_(0)
@@ -199,10 +199,10 @@ def test_what_is_not_simulated_is_remembered():
     for what, attempt in attempts.items():
         with pytest.raises(RuntimeError, match=f"not simulated: .*{what}"):
             attempt()
-        (gap,) = simulated.take_gaps()
+        (gap,) = _simulator.take_gaps()
         assert what in gap
     library.impl("fused", torch.neg, TYPE.upper())
-    assert (torch.ops.vendor.fused(ones()).tolist(), simulated.take_gaps()) == ([-1] * 4, {})
+    assert (torch.ops.vendor.fused(ones()).tolist(), _simulator.take_gaps()) == ([-1] * 4, {})
 
 
 def use_the_last_device():
@@ -244,7 +244,7 @@ def findings(program):
     """The kinds reported while `program(main, side)` runs."""
     found = []
     RUNTIME.synchronize()
-    simulated.watch_streams(lambda kind, message: found.append(kind))
+    _simulator.watch_streams(lambda kind, message: found.append(kind))
     program(RUNTIME.current_stream(), RUNTIME.Stream())
     RUNTIME.synchronize()
     return found
@@ -345,13 +345,13 @@ def test_memory_freed_while_another_stream_uses_it():
 
 def test_a_result_read_before_its_wait():
     messages, x, own = [], ones(), RUNTIME.Stream()
-    simulated.watch_streams(lambda *finding: messages.append(finding))
-    on(own, lambda: simulated.record_access(x, True, "all_reduce"))
+    _simulator.watch_streams(lambda *finding: messages.append(finding))
+    on(own, lambda: _simulator.record_access(x, True, "all_reduce"))
     x.tolist()
     ((kind, message),) = messages
     assert kind == "before-wait"
     assert f"reads a tensor on the default stream of {TYPE}:0 that all_reduce on stream" in message
-    simulated.watch_streams(None)
+    _simulator.watch_streams(None)
     on(own, x.zero_)
     x.tolist()
     assert len(messages) == 1

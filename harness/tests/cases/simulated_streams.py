@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import rankwise
-from rankwise._backends import simulated
+from rankwise import _simulator
 
 pytestmark = pytest.mark.ranks(3, continuous=True)
 
@@ -18,9 +18,9 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 @pytest.fixture
 def found():
     kinds = []
-    simulated.watch_streams(lambda kind, _: kinds.append(kind))
+    _simulator.watch_streams(lambda kind, _: kinds.append(kind))
     yield kinds
-    simulated.watch_streams(None)
+    _simulator.watch_streams(None)
 
 
 def ones(world, size=2):

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from rankwise._backends.compiled import recipe
-from rankwise._events import operation_log
+from rankwise._oplog import operation_log
 from rankwise._provision import cache
 from rankwise._settings import UsageError
 

@@ -14,8 +14,8 @@ from rankwise._backends.mpi import agreement, buffers, entries
 from rankwise._backends.mpi.agreement import Intent
 from rankwise._backends.mpi.buffers import Reduction, empty, nbytes, pack, ragged, raw, unpack
 from rankwise._backends.mpi.engine import MPIWork, Steps, explain
-from rankwise._events import operation_log
 from rankwise._events.waits import Group, Operation
+from rankwise._oplog import operation_log
 
 __tracebackhide__ = True
 

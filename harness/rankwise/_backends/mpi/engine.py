@@ -20,9 +20,9 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from rankwise._backends.mpi import peers
-from rankwise._events import operation_log
 from rankwise._events.waits import Operation, describe
 from rankwise._launch import tree
+from rankwise._oplog import operation_log
 
 __tracebackhide__ = True
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from rankwise._events import operation_log
-from rankwise._events.operation_log import GroupLog
-from rankwise._events.signatures import Signature, in_words, layout, share, shares
 from rankwise._events.waits import Kind, Operation
+from rankwise._oplog import operation_log
+from rankwise._oplog.operation_log import GroupLog
+from rankwise._oplog.signatures import Signature, in_words, layout, share, shares
 
 Tensors = Sequence[torch.Tensor]
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from rankwise._backends.symmetric import habits, native, waits
+from rankwise._backends.symmetric import awaiting, habits, native
 from rankwise._backends.symmetric.native import AllocationOffer, Refusal
 from rankwise._events.waits import Group, Operation
 from rankwise._launch.nodes import place
@@ -161,7 +161,7 @@ def _by_store(process_group: Any, ranks: Sequence[int]) -> Iterator[tuple[str, A
         return [json.loads(store.get(each)) for each in await_all(round)]
 
     operation = Operation("join", "rendezvous", Group(name, tuple(ranks)), -1, timeout=timeout)
-    with waits.visibly(operation) as until:
+    with awaiting.visibly(operation) as until:
         yield name, share
         store.set(key("left", own), "")
         if own == 0:  # it may be serving the store, and about to destroy it

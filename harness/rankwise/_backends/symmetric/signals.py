@@ -7,7 +7,7 @@ turns it back; each blocks until it can.
 import functools
 from typing import Literal
 
-from rankwise._backends.symmetric import habits, native, waits
+from rankwise._backends.symmetric import awaiting, habits, native
 from rankwise._backends.symmetric.native import Refusal, Team
 from rankwise._events.waits import Group, Operation
 
@@ -38,7 +38,7 @@ def perform(team: Team, verb: str, peer: int, channel: int, timeout_ms: int) -> 
         kind: Literal["send", "recv"] = "send" if verb == "put_signal" else "recv"
         operation = Operation(kind, verb, group, 0, group.ranks[peer], channel, timeout=timeout)
         steps = [(kind == "send", peer)]
-    with waits.visibly(operation) as until:
+    with awaiting.visibly(operation) as until:
         for puts, other in steps:
             if not until(functools.partial(_flip, team, puts, other, channel)):
                 lack = "has not taken the previous signal" if puts else "has sent no signal"

@@ -4,9 +4,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-from rankwise._frontends.continuous import MultiProcContinuousTest
+from rankwise._frontends.cases.continuous import MultiProcContinuousTest
+from rankwise._frontends.cases.mpi import MPITestCase
 from rankwise._frontends.decorators import with_comms
-from rankwise._frontends.mpi import MPITestCase
 
 
 def _add_up(case: MultiProcContinuousTest) -> None:

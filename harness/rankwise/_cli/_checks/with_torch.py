@@ -13,7 +13,7 @@ from rankwise._diagnosis.words import first_line
 from rankwise._hardware import Hardware, count_devices, kinds, named
 from rankwise._hardware.devices import describe_masks
 from rankwise._hardware.proof import find_fault
-from rankwise._launch import fork_safety
+from rankwise._launch.importing import fork_safety
 
 _OLDEST_TORCH = "2.10"
 _INSTALL_TORCH = f"Install torch {_OLDEST_TORCH} or newer: pip install --upgrade torch"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rankwise._launch import audit
+from rankwise._launch.importing import audit
 
 HOST_NAME, ADDRESS = "host name", "network address"
 _LOOK_UPS = ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr")

@@ -2,8 +2,8 @@
 
 import functools
 
-from rankwise._backends import simulated
-from rankwise._events import operation_log
+from rankwise import _simulator
+from rankwise._oplog import operation_log
 from rankwise._rank import frames
 from rankwise._rank.hazards import buffers, gradients, handovers
 
@@ -23,8 +23,8 @@ def begin_test(checks: str) -> None:
     handovers.begin_test(checking)
     gradients.begin_test(checking)
     _streams_reported.clear()
-    if simulated.device_type():
-        simulated.watch_streams(_on_race if checking else None)
+    if _simulator.device_type():
+        _simulator.watch_streams(_on_race if checking else None)
 
 
 def _on_race(name: str, message: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from rankwise._backends import simulated
+from rankwise import _simulator
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor | None:
         return None
     if tensor.is_cpu:
         return tensor.detach()
-    return simulated.host_view(tensor) if tensor.device.type == simulated.device_type() else None
+    return _simulator.host_view(tensor) if tensor.device.type == _simulator.device_type() else None
 
 
 def checksum(tensor: torch.Tensor) -> int | None:

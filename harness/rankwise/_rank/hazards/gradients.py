@@ -14,7 +14,7 @@ from torch.optim import optimizer as optimizers
 
 from rankwise import _patches
 from rankwise._backends.opaque import opaque
-from rankwise._events import operation_log
+from rankwise._oplog import operation_log
 from rankwise._rank import frames
 from rankwise._rank.hazards import contents
 from rankwise._rank.hazards.traffic import Tensors, Traffic

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rankwise import _patches
-from rankwise._events import operation_log
-from rankwise._events.operation_log import GroupLog
-from rankwise._events.signatures import Signature
+from rankwise._oplog import operation_log
+from rankwise._oplog.operation_log import GroupLog
+from rankwise._oplog.signatures import Signature
 
 Clock = dict[int, int]  # for each thread, its latest call
 Method = Callable[..., Any]

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rankwise._events import operation_log
-from rankwise._events.operation_log import GroupLog
-from rankwise._events.signatures import Signature
+from rankwise._oplog import operation_log
+from rankwise._oplog.operation_log import GroupLog
+from rankwise._oplog.signatures import Signature
 from rankwise._rank.hazards import contents
 
 Tensors = Sequence[torch.Tensor]

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from rankwise._events import operation_log
 from rankwise._events.waits import describe
+from rankwise._oplog import operation_log
 from rankwise._rank import frames
 from rankwise._rank.tracing import calls, groups, outside, seats, takers, works
 

@@ -16,10 +16,10 @@ from torch._C import _distributed_c10d as c10d
 
 from rankwise import _patches
 from rankwise._backends.opaque import opaque
-from rankwise._events import operation_log, signatures
-from rankwise._events.operation_log import GroupLog
-from rankwise._events.signatures import Layout, Signature
 from rankwise._events.waits import Operation
+from rankwise._oplog import operation_log, signatures
+from rankwise._oplog.operation_log import GroupLog
+from rankwise._oplog.signatures import Layout, Signature
 from rankwise._rank import frames
 from rankwise._rank.tracing import groups, operators, works
 from rankwise._rank.tracing.methods import C10D, Method, patch

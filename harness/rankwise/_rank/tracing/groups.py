@@ -17,10 +17,10 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import distributed_c10d
 
 from rankwise import _hardware
-from rankwise._events import operation_log
-from rankwise._events.operation_log import GroupLog, Habits
-from rankwise._events.signatures import Seat, Signature
 from rankwise._events.waits import Group
+from rankwise._oplog import operation_log
+from rankwise._oplog.operation_log import GroupLog, Habits
+from rankwise._oplog.signatures import Seat, Signature
 from rankwise._rank import frames, gloo
 from rankwise._rank.tracing import operators, seats, works
 from rankwise._rank.tracing.methods import C10D, Method, patch, seconds

@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from rankwise._events.operation_log import GroupLog
-from rankwise._events.signatures import Layout, Share, Signature, Site, in_words, share, shares
 from rankwise._events.waits import Kind
+from rankwise._oplog.operation_log import GroupLog
+from rankwise._oplog.signatures import Layout, Share, Signature, Site, in_words, share, shares
 
 
 class Operator(NamedTuple):

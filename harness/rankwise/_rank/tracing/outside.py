@@ -7,8 +7,8 @@ from typing import Any
 from torch.distributed import rpc
 
 from rankwise import _patches
-from rankwise._events import operation_log
 from rankwise._events.waits import Group, Operation
+from rankwise._oplog import operation_log
 from rankwise._rank import threads
 from rankwise._rank.tracing import works
 from rankwise._rank.tracing.methods import C10D, Method, patch, seconds

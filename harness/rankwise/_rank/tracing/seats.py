@@ -1,7 +1,7 @@
 """Tells the supervisor which number this rank has in each world that it joins.
 
 A test may number its ranks as it likes, and split them into several worlds. The log keeps the
-test's numbers, and `_diagnosis/numbering.py` turns them into the harness's.
+test's numbers, and `_diagnosis/checks/numbering.py` turns them into the harness's.
 """
 
 import contextlib
@@ -10,9 +10,9 @@ from typing import Any
 
 from torch._C import _distributed_c10d as c10d
 
-from rankwise._events import operation_log
-from rankwise._events.ring import Moment
-from rankwise._events.signatures import Seat
+from rankwise._oplog import operation_log
+from rankwise._oplog.ring import Moment
+from rankwise._oplog.signatures import Seat
 
 BY_ORDER = "by order"  # the address of worlds that only the order of their making tells apart
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch._C import _distributed_c10d as c10d
 
-from rankwise._events import operation_log
-from rankwise._events.operation_log import GroupLog
-from rankwise._events.signatures import Signature
+from rankwise._oplog import operation_log
+from rankwise._oplog.operation_log import GroupLog
+from rankwise._oplog.signatures import Signature
 from rankwise._rank import frames
 from rankwise._rank.tracing import calls, groups, operators
 from rankwise._rank.tracing.methods import C10D, Method, patch, patch_class, seconds

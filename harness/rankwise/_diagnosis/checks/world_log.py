@@ -1,0 +1,319 @@
+"""The operation logs of all ranks of a world, matched up as they are read.
+
+A match is forgotten once it is complete and in order, so memory does not grow with a test's length.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import replace
+
+from rankwise._diagnosis.checks import comparison, leftovers
+from rankwise._diagnosis.checks.group_order import GroupOrder
+from rankwise._diagnosis.checks.matching import MESSAGES, LoggedCall, Match, Matcher, channel
+from rankwise._diagnosis.checks.numbering import Numbering
+from rankwise._events.findings import CURES, PROOFS, Checked, CheckFinding
+from rankwise._events.waits import Operation, Snapshot
+from rankwise._oplog.operation_log import UNCHECKED
+from rankwise._oplog.ring import Entry, Moment
+
+_MOST_KEPT = 200  # of faulty matches, and of hazards, in one test
+_MOST_UNWAITED = 10_000
+_ISSUE, _ACCEPT, _WAIT, _DONE = map(int, (Moment.ISSUE, Moment.ACCEPT, Moment.WAIT, Moment.DONE))
+
+Key = tuple[int, int]  # a rank, and a serial of its log
+
+
+def _with_outsiders(call: LoggedCall) -> CheckFinding:
+    signature = call.signature
+    text = (
+        f"uses group {signature.group}, not all of whose members are known to be ranks of this test"
+    )
+    return CheckFinding(UNCHECKED, (call.rank,), call.at, text)
+
+
+class WorldLog:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._matcher = Matcher()
+        self._calls: dict[Key, tuple[LoggedCall, Match]] = {}
+        self.latest: dict[int, LoggedCall] = {}
+        self._unsure: set[Hashable] = set()  # where those leave in doubt which send a recv got
+        self._closed: set[tuple[int, Hashable]] = set()
+        self.numbering = Numbering(size)
+        self._wrong: list[Match] = []
+        self._failed: list[Match] = []
+        self.begin_test("default", ())
+
+    def begin_test(self, checks: str, allowed: Collection[str]) -> None:
+        self._checking, self._strict = checks != "off", checks == "strict"
+        self._allowed = frozenset(allowed if self._checking else CURES)
+        for match in (*self._wrong, *self._failed):
+            if match.complete:
+                self._forget(match)
+        # What was left on a group that has been destroyed is no later test's affair.
+        for match in list(self._matcher.open.values()):
+            if match.calls[0].signature.kind == "join" or leftovers.is_closed(match, self._closed):
+                self._matcher.discard(match)
+                self._forget(match)
+        self._wrong, self._failed = [], []
+        if not self._matcher.open:
+            self._unsure.clear()
+        self._turns: Counter[Hashable] = Counter()
+        self._wildcards: dict[Key, LoggedCall] = {}  # recvs from any rank, of unknown source
+        self._unordered: set[Hashable] = set()  # where such a recv leaves the turns unknown
+        self._closed.clear()
+        self._hazards: dict[tuple[str, str, bool], CheckFinding] = {}
+        self._unwaited: dict[Key, LoggedCall] = {}
+        self._orders: defaultdict[str, GroupOrder] = defaultdict(GroupOrder)
+
+    def read(self, entries: Iterable[Entry]) -> None:
+        """`entries` are those of all ranks, in the order of their times."""
+        self._read(self.numbering.translate(entries))
+
+    def _read(self, entries: Iterable[Entry]) -> None:
+        for at, rank, moment, serial, number, tag, data in entries:
+            if moment == _ISSUE:
+                self._issue(LoggedCall(rank, data, number, tag, at, serial))
+            elif moment == _ACCEPT:
+                self._accept((rank, serial), bool(tag))
+            elif moment == _WAIT or moment == Moment.CLAIM:
+                self._unwaited.pop((rank, serial), None)
+            elif moment == _DONE:
+                continue
+            elif moment == Moment.REFUSE:
+                self._refuse((rank, serial))
+            elif moment == Moment.FAIL:
+                self._fail((rank, serial), data)
+            elif moment == Moment.SOURCE:
+                self._source((rank, serial), number, tag)
+            elif moment == Moment.HAZARD:
+                self._note(CheckFinding(data[0], (rank,), at, data[1], data[2], doubtful=data[3]))
+            elif moment == Moment.CLOSE:
+                self._closed.add((rank, data))
+        self._replay(final=False)
+
+    def _replay(self, final: bool) -> None:
+        for order in self._orders.values():
+            for found in order.replay(final):
+                self._note(found)
+
+    def _issue(self, call: LoggedCall) -> None:
+        signature, key = call.signature, (call.rank, call.serial)
+        self.latest[call.rank] = call
+        ranks = signature.ranks
+        if not signature.backend or len(ranks) < 2:
+            return
+        if max(ranks) >= self._size:
+            if signature.kind != "join":
+                self._note(_with_outsiders(call))
+            return
+        if signature.kind in MESSAGES:
+            if signature.kind == "recv" and self._wildcards_of(call):
+                self._unsure.add((channel(signature), call.rank, call.tag))
+            if signature.peer is None:
+                self._wildcards[key] = call
+                self._unordered.add((channel(signature), call.rank))
+                return
+            self._take_turn(call, 1)
+        self._enter(call)
+
+    def _take_turn(self, call: LoggedCall, step: int) -> None:
+        if (channel(call.signature), call.ends[1]) in self._unordered:
+            return
+        way = channel(call.signature), call.signature.kind, call.ends
+        call.turn = self._turns[way] = self._turns.get(way, 0) + step
+
+    def _wildcards_of(self, call: LoggedCall) -> list[LoggedCall]:
+        """The open recvs from any rank that compete for what `call` sends or wants."""
+        if not self._wildcards:
+            return []
+        wanted = channel(call.signature), call.ends[1], call.tag
+        recvs = self._wildcards.values()
+        return [each for each in recvs if (channel(each.signature), each.rank, each.tag) == wanted]
+
+    def _enter(self, call: LoggedCall) -> Match:
+        match = self._matcher.enter(call)
+        self._calls[call.rank, call.serial] = call, match
+        compared = self._checking and match.complete and not comparison.is_plain(match)
+        if compared and len(self._wrong) < _MOST_KEPT and self._error(match):
+            self._wrong.append(match)
+        return match
+
+    def _error(self, match: Match) -> comparison.Difference | None:
+        if self._is_unsure(match):
+            return None
+        return next((d for d in comparison.errors(match) if d.name not in self._allowed), None)
+
+    def _is_unsure(self, match: Match) -> bool:
+        call = match.calls[0]
+        if not self._unsure or call.signature.kind not in MESSAGES:
+            return False
+        return (channel(call.signature), call.ends[1], call.tag) in self._unsure
+
+    def _accept(self, key: Key, needs_wait: bool) -> None:
+        call, match = self._calls.get(key) or (self.latest.get(key[0]), None)
+        if call is None or call.serial != key[1]:
+            return
+        if needs_wait and self._checking and len(self._unwaited) < _MOST_UNWAITED:
+            self._unwaited[key] = call
+        if call.accepted:
+            return
+        call.accepted, signature = True, call.signature
+        if not signature.contiguous:
+            text = f"calls {call.located()} with a tensor that is not contiguous"
+            self._note(CheckFinding("non-contiguous", key[:1], call.at, text, signature.site.line))
+        if match is not None:
+            if self._checking and signature.kind == "collective":
+                self._orders[signature.backend].add(match, call)
+            self._count(match)
+
+    def _count(self, match: Match) -> None:
+        match.accepted += 1
+        if match.accepted < len(match.parties) or match in self._wrong or match in self._failed:
+            return
+        self._forget(match)
+        if not self._checking or comparison.is_plain(match):
+            return
+        if self._is_unsure(match):
+            if any(comparison.errors(match)) or any(comparison.hazards(match)):
+                recv = min(match.calls, key=lambda call: call.signature.kind)
+                text = "has several recvs open, one from any rank, so its messages cannot be paired"
+                where = recv.signature.site.line
+                self._note(CheckFinding(UNCHECKED, (recv.rank,), recv.at, text, where))
+        else:
+            for difference in comparison.hazards(match):
+                where = difference.odd[0].signature.site.line
+                known = self._hazards.get((difference.name, where, difference.doubtful))
+                if known is None and not any(comparison.errors(match)):
+                    self._note(comparison.finding(difference, match))
+
+    def _forget(self, match: Match) -> None:
+        for call in match.calls:
+            self._calls.pop((call.rank, call.serial), None)
+
+    def _refuse(self, key: Key) -> None:
+        self._wildcards.pop(key, None)
+        if key in self._calls:
+            call, match = self._calls.pop(key)
+            self._matcher.withdraw(match, call)
+            if call.turn:
+                self._take_turn(call, -1)
+            if match in self._wrong:
+                self._wrong.remove(match)
+            if not match.calls:
+                self._matcher.discard(match)
+
+    def _fail(self, key: Key, error: str) -> None:
+        self._unwaited.pop(key, None)
+        self._wildcards.pop(key, None)
+        if key in self._calls:
+            call, match = self._calls[key]
+            call.error = error
+            if match not in self._failed and len(self._failed) < _MOST_KEPT:
+                self._failed.append(match)
+
+    def _source(self, key: Key, number: int, source: int) -> None:
+        if call := self._wildcards.pop(key, None):
+            source = self.numbering.source(call.rank, call.signature.group, source)
+            call.signature, call.number = call.signature._replace(peer=source), number
+            self._count(self._enter(call))
+
+    def _note(self, found: CheckFinding) -> None:
+        self._add(self._hazards, found)
+
+    def _add(self, hazards: dict[tuple[str, str, bool], CheckFinding], found: CheckFinding) -> None:
+        if found.name in self._allowed or (len(hazards) >= _MOST_KEPT and found.name not in PROOFS):
+            return
+        # One line of the test may escape the checks for several reasons.
+        key = found.text if found.name == UNCHECKED else found.name, found.where, found.doubtful
+        known = hazards.setdefault(key, found)
+        ranks = tuple(sorted({*known.ranks, *found.ranks}))
+        if ranks != known.ranks:  # the lowest rank speaks, whichever came first
+            first = min(known, found, key=lambda each: each.ranks[0])
+            hazards[key] = replace(first, ranks=ranks)
+
+    def explain(self, snapshot: Snapshot) -> Snapshot:
+        """Add what each wait lacks. The logs must have been read since the snapshot was taken."""
+
+        def explained(logged: Operation) -> Operation | None:
+            operation = self.numbering.operation(snapshot.rank, logged)
+            if operation is None or operation.lacks is not None or not operation.numbered:
+                return operation
+            return replace(operation, lacks=self._lacks(snapshot.rank, operation))
+
+        waits = []
+        for wait in snapshot.waits:
+            operations = tuple(filter(None, map(explained, wait.operations)))
+            if len(operations) == len(wait.operations):
+                waits.append(replace(wait, operations=operations))
+        busy = snapshot.busy or len(waits) < len(snapshot.waits)  # an outsider may end that wait
+        return replace(snapshot, waits=tuple(waits), busy=busy)
+
+    def _lacks(self, rank: int, operation: Operation) -> tuple[int, ...]:
+        key = rank, operation.serial
+        if recv := self._wildcards.get(key):
+            sends = (c for c, m in self._calls.values() if c.signature.kind == "send" and m.absent)
+            if any(recv in self._wildcards_of(send) for send in sends):
+                return ()
+            return tuple(peer for peer in recv.signature.ranks if peer != rank)
+        if key not in self._calls:
+            return ()
+        call, match = self._calls[key]
+        if operation.kind == "send" and self._wildcards_of(call):
+            return ()
+        return tuple(peer for peer in match.absent if peer in operation.group.ranks)
+
+    def mismatches(self) -> Iterator[CheckFinding]:
+        """The first on each group: after it, the ranks may well be out of step."""
+        if not self._checking:
+            return
+        incomplete = [m for m in self._matcher.open.values() if len(m.calls) > 1][:_MOST_KEPT]
+        seen: set[Hashable] = set()
+        for match in sorted((*self._wrong, *incomplete), key=lambda each: each.calls[0].at):
+            where = channel(match.calls[0].signature)
+            if where not in seen and (difference := self._error(match)):
+                seen.add(where)
+                found = comparison.finding(difference, match)
+                legend = self.numbering.legend(match.calls[0].signature.epoch)
+                table = "\n\n".join(filter(None, (found.table, legend)))
+                yield replace(found, table=table, raised=found.raised or self._out_of_step(match))
+
+    def _out_of_step(self, match: Match) -> tuple[str, ...]:
+        """The errors of an earlier call on this group that only some of its members gave up on."""
+        call = match.calls[0]
+        for earlier in self._failed:
+            errors = tuple(each.error for each in earlier.calls if each.error)
+            if errors and len(errors) < len(earlier.parties):
+                first = earlier.calls[0]
+                if first.at < call.at and channel(first.signature) == channel(call.signature):
+                    return errors[:1]
+        return ()
+
+    def oldest_unmatched(self) -> str:
+        oldest = leftovers.oldest(list(self._matcher.open.values()))
+        return oldest or self.numbering.oldest_unfilled()
+
+    def conclude(self, finished: bool) -> Checked:
+        """`finished` says that every rank is through with the test."""
+        if finished:
+            self._read(self.numbering.release())
+        self._replay(final=True)
+        mismatches, loose_ends = list(self.mismatches()), []
+        hazards = self._hazards.copy()  # a thread may yet catch up with what is added here
+        for at, rank, _, serial, number, tag, signature in self.numbering.held():
+            self._add(
+                hazards, _with_outsiders(LoggedCall(rank, signature, number, tag, at, serial))
+            )
+        if finished:
+            unmatched = leftovers.unmatched(self._matcher.open.values(), self._wildcards.values())
+            loose_ends = leftovers.loose_ends(unmatched, self._closed)
+            troubled = {call.group for match in self._failed for call in match.calls}
+            for match in unmatched[:_MOST_KEPT]:
+                if not mismatches and match.calls[0].group not in troubled:
+                    self._add(hazards, leftovers.finding(match))
+        for call in self._unwaited.values() if finished else ():
+            text = f"never waits for its {call.located()}"
+            where = call.signature.site.line
+            self._add(hazards, CheckFinding("never-waited", (call.rank,), call.at, text, where))
+        in_order = sorted(hazards.values(), key=lambda found: found.at)
+        return Checked((*mismatches, *in_order), tuple(loose_ends), self._strict)

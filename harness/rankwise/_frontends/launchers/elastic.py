@@ -1,0 +1,168 @@
+"""Launches as torchrun makes them: with its variables and its restarts, of scripts too."""
+
+import ast
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import unittest
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rankwise._diagnosis import faults, words
+from rankwise._events.commands import Call, Context
+from rankwise._events.layout import NodeLayout
+from rankwise._frontends import planning
+from rankwise._frontends.launchers.launches import Launch, Passthrough
+from rankwise._frontends.launchers.pickling import Descriptor
+from rankwise._frontends.runner import RankFailure, Runner
+from rankwise._launch.nodes import leftovers
+from rankwise._settings import UsageError
+from rankwise._supervisor import environment
+from rankwise._supervisor.plan import Outcome
+
+__tracebackhide__ = True
+
+
+@dataclass(frozen=True)
+class Agent:
+    """What torchrun's options ask for."""
+
+    size: int
+    max_restarts: int = 0
+    variables: Mapping[str, str] = field(default_factory=dict)
+    shown: Collection[int] | None = None  # the local ranks whose output is shown; by default all
+    timeout: float | None = None
+    nodes: int = 1
+    raises: bool = False  # whether a planned crash is an error for the test to catch
+
+    def ranks_shown(self) -> list[int]:
+        layout = NodeLayout(self.size, self.nodes)
+        return [r for r in range(self.size) if not self.shown or layout.local_rank(r) in self.shown]
+
+
+@dataclass(frozen=True)
+class Script:
+    target: str  # a path, or the name of a module
+    is_module: bool
+    arguments: Sequence[str]
+
+    def file(self) -> Path:
+        """Found without importing anything."""
+        if not self.is_module:
+            path = Path(self.target)
+            if not (path.is_file() or (path / "__main__.py").is_file()):
+                raise UsageError(
+                    f"there is no script {self.target}: for a module, put -m before it"
+                )
+            return path if path.is_file() else path / "__main__.py"
+        package, *inside = self.target.split(".")
+        find = importlib.machinery.PathFinder.find_spec
+        spec = find(package, [os.getcwd()]) or (package and importlib.util.find_spec(package))
+        for name in (*inside, "__main__"):
+            folders = getattr(spec, "submodule_search_locations", None)
+            if folders is not None or name != "__main__":
+                spec = find(name, list(folders or ()))
+        if not (spec and spec.origin):
+            raise UsageError(
+                f"there is no module {self.target} that can be run: for a file, leave out -m"
+            )
+        return Path(spec.origin)
+
+
+def _is_installed(name: str, first: str) -> bool:
+    package = name.partition(".")[0]
+    if importlib.machinery.PathFinder.find_spec(package, [first]):
+        return False
+    spec = importlib.util.find_spec(package)
+    return package in sys.stdlib_module_names or "-packages/" in str(spec and spec.origin)
+
+
+def _opening_imports(file: Path, first: str) -> Iterator[str]:
+    """The libraries that a script imports before any code of the project has run."""
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except (SyntaxError, ValueError, OSError):
+        return
+    for statement in statements:
+        if isinstance(statement, ast.Import):
+            names = [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and not statement.level:
+            names = [str(statement.module)]
+        elif isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+            continue
+        else:
+            return
+        for name in names:
+            if not _is_installed(name, first):
+                return
+            yield name
+
+
+def _is_launchers(entry: str) -> bool:
+    """Whether the first entry of sys.path is there only for the program that we are."""
+    return entry in ("", os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0])))
+
+
+def run_script(chosen: Runner, agent: Agent, script: Script) -> tuple[Outcome, list[Any]]:
+    file = script.file()
+    first = os.getcwd() if script.is_module else str(file.resolve().parent)
+    path = (first, *map(os.fspath, sys.path[1:] if _is_launchers(sys.path[0]) else sys.path))
+    context = replace(Context.capture(), path=path, argv=(script.target, *script.arguments))
+    in_package = script.is_module and ("." in script.target or file.stem == "__main__")
+    imports = () if in_package else tuple(_opening_imports(file, first))
+    where = {"target": script.target, "is_module": script.is_module}
+    stdin, shown = Descriptor(0) if sys.__stdin__ else None, agent.ranks_shown()
+    streams = [(stdin, Descriptor(2) if rank in shown else None) for rank in range(agent.size)]
+    start = Call("rankwise._frontends.launchers.script_job:run", where)
+    return run(chosen, agent, start, streams, context, imports)
+
+
+def require_end(chosen: Runner, name: str, outcome: Outcome) -> None:
+    """Raise RankFailure unless the script ran to its end on every rank. Nothing excuses that."""
+    try:
+        chosen.settle(name, outcome)
+    except RankFailure as failure:
+        failure.excuse = None
+        raise
+    except unittest.SkipTest as skip:
+        raise RankFailure(f"The script did not run to its end: {skip}") from None
+    if lost := faults.lost(outcome.events):
+        raise RankFailure(
+            f"The script did not run to its end on {words.ranks(lost)}, which a planned fault "
+            "ended. To start the ranks again, add --max-restarts."
+        )
+
+
+def run(
+    chosen: Runner,
+    agent: Agent,
+    function: Callable[..., object],
+    arguments: Sequence[Sequence[object]],
+    context: Context,
+    imports: Sequence[str] = (),
+    forks: bool = False,
+) -> tuple[Outcome, list[Any]]:
+    """The outcome of the last attempt, and each rank's result if it passed."""
+    variables = {**context.environment, **environment.of_elastic(agent.size), **agent.variables}
+    launch = Launch(
+        chosen,
+        function,
+        arguments,
+        passthrough=Passthrough(chosen, agent.ranks_shown()),
+        returns=True,
+        context=replace(context, environment=variables),
+        imports=imports,
+        forks=forks,
+    )
+    kept = leftovers.kept(chosen.notify) if agent.nodes > 1 else contextlib.nullcontext()
+    with launch, kept as disks:
+        plan = planning.with_faults(launch.plan, None, agent.max_restarts)
+        timeout = plan.timeout or agent.timeout
+        plan = replace(plan, timeout=timeout, nodes=agent.nodes, restarts_any_failure=True)
+        plan = replace(plan, disks=disks, expectation=replace(plan.expectation, launched=True))
+        outcome = launch.run(plan.raising_crashes() if agent.raises else plan)
+        return outcome, launch.results() if outcome.verdict.outcome == "passed" else []

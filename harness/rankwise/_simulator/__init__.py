@@ -1,0 +1,94 @@
+"""Simulated cuda and xpu devices on the CPU build of torch. Importing this does not import torch.
+
+A simulated device is a device of torch's dispatcher, whose kernels are the CPU's.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from rankwise._settings import UsageError
+from rankwise._simulator.core.gaps import not_simulated, take_gaps
+
+if TYPE_CHECKING:
+    import torch
+
+__all__ = [
+    "device_type",
+    "host_view",
+    "install",
+    "not_simulated",
+    "record_access",
+    "take_gaps",
+    "watch_streams",
+]
+
+DEFAULT_MEMORY = 16 << 30
+_MOST_DEVICES = 64  # see cpu_build/csrc/machine.h
+
+_installed: tuple[str, int, int] | None = None
+
+
+def install(device_type: str, devices: int, memory: int | None = None) -> None:
+    """Give this process that many devices, each with `memory` bytes. No driver starts yet."""
+    global _installed
+    wanted = (device_type, devices, DEFAULT_MEMORY if memory is None else memory)
+    if _installed == wanted:
+        return
+    _check(*wanted)
+    from rankwise._simulator.cpu_build import setup
+
+    setup.install(*wanted)
+    _installed = wanted
+
+
+def _check(device_type: str, devices: int, memory: int) -> None:
+    if device_type not in ("cuda", "xpu"):
+        raise UsageError(f"{device_type} devices cannot be simulated. Choose cuda or xpu.")
+    if not 1 <= devices <= _MOST_DEVICES:
+        raise UsageError(f"{devices} devices cannot be simulated. Choose 1 to {_MOST_DEVICES}.")
+    if not 0 < memory < 1 << 63:
+        raise UsageError(f"a simulated device cannot have {memory} bytes. Choose a positive size.")
+    if _installed:
+        raise UsageError(
+            f"this process already simulates {_installed[1]} {_installed[0]} devices of "
+            f"{_installed[2]} bytes. Simulate others in a run of their own."
+        )
+    import torch
+
+    if built := torch.accelerator.current_accelerator():
+        raise UsageError(
+            f"devices are simulated on the CPU build of torch, but torch {torch.__version__} has "
+            f"{built.type} built in. Install the CPU build in an environment of its own (conda's "
+            "pytorch-cpu, or the wheel that PyTorch's instructions give for the CPU), or run the "
+            "test with Bazel's --config=sim, which brings one."
+        )
+
+
+def device_type() -> str | None:
+    """The type of the devices that this process simulates, if any."""
+    return _installed[0] if _installed else None
+
+
+def host_view(tensor: "torch.Tensor") -> "torch.Tensor":
+    """A CPU tensor on the same memory."""
+    from rankwise._simulator.cpu_build import native
+
+    return native.host_view(tensor)
+
+
+def watch_streams(report: Callable[[str, str], None] | None) -> None:
+    """Call `report(kind, message)` at each access that races with another stream's, on its thread.
+
+    The kinds are "stream-race", "before-wait" and "record-stream". None ends the watch.
+    Work from before this call races with nothing.
+    """
+    from rankwise._simulator.cpu_build import native
+
+    native.watch_streams(report)
+
+
+def record_access(tensor: "torch.Tensor", write: bool, what: str = "a collective") -> None:
+    """Count a read or write through a host view as work on the current stream."""
+    from rankwise._simulator.cpu_build import native
+
+    native.record_access(tensor, write, what)

@@ -1,0 +1,49 @@
+"""Tells the deadlock probe what the simulated backends wait for. Nothing else here is traced.
+
+Operations on a communicator run in order, so counts cannot tell whether one is able to complete.
+Each declared operation names the ranks that it `lacks` instead.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from rankwise._events.waits import Operation
+from rankwise._oplog import operation_log
+
+TICK = 0.05  # seconds between two looks at a deadline, or at what is lacking
+
+
+@contextlib.contextmanager
+def blocked() -> Iterator[Callable[[Operation], None]]:
+    """Yields a function by which this thread says what it cannot go on without."""
+    thread = threading.get_ident()
+    outer = operation_log.blocked.get(thread)
+
+    def declare(operation: Operation) -> None:
+        operation_log.blocked[thread] = operation_log.unfinished[thread] = operation
+
+    try:
+        yield declare
+    finally:
+        operation_log.unfinished.pop(thread, None)
+        operation_log.blocked.pop(thread, None)
+        if outer is not None:
+            operation_log.blocked[thread] = outer
+
+
+def show_worker(stalled_in: Operation | None = None, *, resting: bool = False) -> None:
+    """The state of this thread, which runs a communicator's operations.
+
+    It is `resting` if nothing that it may do can free a peer: it has no work, or it has sent its
+    part of the last operation in its queue.
+    """
+    thread = threading.get_ident()
+    operation_log.pollers.discard(thread)
+    if stalled_in is None:
+        operation_log.blocked.pop(thread, None)
+        operation_log.unfinished.pop(thread, None)
+    else:
+        operation_log.blocked[thread] = operation_log.unfinished[thread] = stalled_in
+    if resting:
+        operation_log.pollers.add(thread)

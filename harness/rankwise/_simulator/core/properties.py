@@ -1,0 +1,77 @@
+"""What a simulated device says about itself: much what an A100 or a Data Center GPU Max does."""
+
+import os
+import types
+import uuid
+from typing import Any
+
+import torch
+
+from rankwise._simulator.cpu_build.native import calls
+
+# Of the toolkit that torch would have been built with, as `torch.version` spells it.
+TOOLKIT_VERSIONS = {"cuda": "12.8", "xpu": "20250300"}
+CUDNN_VERSION = 91002
+ARCHITECTURES = {"cuda": "sm_80", "xpu": "pvc"}
+
+_FIRST_UUID = 0x51300000  # see cpu_build/csrc/machine.h
+_FIXED: dict[str, dict[str, Any]] = {
+    "cuda": {
+        "major": 8,
+        "minor": 0,
+        "multi_processor_count": 108,
+        "is_integrated": 0,
+        "is_multi_gpu_board": 0,
+        "max_threads_per_block": 1024,
+        "max_threads_per_multi_processor": 2048,
+        "regs_per_multiprocessor": 65536,
+        "gcnArchName": "",
+        "warp_size": 32,
+        "L2_cache_size": 40 << 20,
+        "clock_rate": 1_410_000,
+        "memory_clock_rate": 1_215_000,
+        "memory_bus_width": 5120,
+        "shared_memory_per_block": 48 << 10,
+        "shared_memory_per_block_optin": 163 << 10,
+        "shared_memory_per_multiprocessor": 164 << 10,
+        "pci_domain_id": 0,
+        "pci_device_id": 0,
+    },
+    "xpu": {
+        "platform_name": "rankwise",
+        "vendor": "rankwise",
+        "type": "gpu",
+        "device_id": 0,
+        "architecture": 0,
+        "driver_version": "0.0.0",
+        "version": "0.0.0",
+        "max_compute_units": 448,
+        "gpu_eu_count": 448,
+        "gpu_subslice_count": 56,
+        "max_work_group_size": 1024,
+        "max_num_sub_groups": 64,
+        "sub_group_sizes": [16, 32],
+        "local_mem_size": 128 << 10,
+        "is_integrated_gpu": False,
+        "has_fp16": True,
+        "has_fp64": True,
+        "has_atomic64": True,
+        "has_bfloat16_conversions": True,
+        "has_subgroup_matrix_multiply_accumulate": True,
+        "has_subgroup_matrix_multiply_accumulate_tensor_float32": True,
+        "has_subgroup_2d_block_io": True,
+    },
+}
+
+
+def describe(device_type: str, index: int) -> types.SimpleNamespace:
+    """The UUID names the card and its node, whatever index the mask gives it."""
+    card = calls().rankwise_physical_index(index)
+    node = int(os.environ.get("RANKWISE_NODE") or 0)
+    return types.SimpleNamespace(
+        name=f"Simulated {device_type} device",
+        total_memory=torch._C._accelerator_getMemoryInfo(index)[1],
+        uuid=uuid.UUID(int=(_FIRST_UUID + card) << 96 | node),
+        pci_bus_id=card + 1,
+        **_FIXED[device_type],
+    )

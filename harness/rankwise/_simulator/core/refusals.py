@@ -1,0 +1,123 @@
+"""What needs a real device, and would otherwise fail as though the test were at fault."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from rankwise import _patches
+from rankwise._patches.after_import import AfterImport
+from rankwise._simulator.core.gaps import not_simulated, note, refusing
+
+__tracebackhide__ = True
+
+# The placeholders in `torch._C` from which the CPU build derives its public classes.
+_PLACEHOLDERS = {
+    "cuda": {
+        "_CUDAGraph": "CUDA graphs",
+        "_graph_pool_handle": "CUDA graphs",
+        "_MemPool": "memory pools",
+    },
+    "xpu": {
+        "_XPUGraph": "XPU graphs",
+        "_xpu_graph_pool_handle": "XPU graphs",
+        "_XPUMemPool": "memory pools",
+    },
+}
+_SENSORS = "a device's sensors, such as its load and temperature"
+_FUNCTIONS = {
+    "cuda": {
+        "torch.cuda:_get_pynvml_handler": _SENSORS,
+        "torch.cuda:_compile_kernel": "custom kernels",
+        "torch._C:_cuda_attach_out_of_memory_observer": "observers of the allocator",
+        **{
+            f"torch._C:_gds_{name}": "GPUDirect Storage"
+            for name in ("register_buffer", "register_handle")
+        },
+        **{
+            f"torch.cuda.nccl:{name}": "torch.cuda.nccl (the nccl backend works)"
+            for name in (
+                *("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"),
+                *("unique_id", "init_rank"),
+            )
+        },
+    },
+    "xpu": {"torch.xpu:_import_pyzes": _SENSORS},
+}
+
+
+class NoTritonDriver:
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        not_simulated("Triton kernels")
+
+
+def _building_for_the_host(original: Callable[..., Any]) -> Callable[..., Any]:
+    def build(*arguments: Any, **options: Any) -> Any:
+        given = inspect.signature(original).bind(*arguments, **options).arguments
+        if given.get("with_cuda") or given.get("with_sycl"):
+            not_simulated("custom kernels")
+        return original(*arguments, **options)
+
+    return build
+
+
+def _compiling_for_the_host(device_type: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def compile_fx(module: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
+        values = [
+            [node.meta.get("example_value"), node.meta.get("val")] for node in module.graph.nodes
+        ]
+        for value in tree_leaves([inputs, values]):
+            if isinstance(value, torch.Tensor) and value.device.type == device_type:
+                not_simulated('Triton kernels (torch.compile works with backend="aot_eager")')
+        return original(module, inputs, *arguments, **options)
+
+    return compile_fx
+
+
+def _choosing_for_jagged(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Only the math kernel takes jagged tensors here, and it takes fewer than the fused ones."""
+
+    def select(query: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+        choice, switches = original(query, *arguments, **options), torch.backends.cuda
+        if choice == torch._C._SDPBackend.ERROR and query.is_cuda:
+            halves = query.dtype in (torch.float16, torch.bfloat16)
+            takes_halves = switches.flash_sdp_enabled() or switches.cudnn_sdp_enabled()
+            if switches.mem_efficient_sdp_enabled() or (halves and takes_halves):
+                # The caller would take a NotImplementedError as leave to try another way.
+                note(what := "fused attention on jagged tensors")
+                raise RuntimeError(f"not simulated: {what}")
+        return choice
+
+    return select
+
+
+def _refuse_on_import(module: str, name: str, wrapper: Callable[[Any], Any]) -> None:
+    AfterImport(module, lambda _: _patches.wrap(f"{module}:{name}", wrapper)).install()
+
+
+def install(device_type: str) -> None:
+    for name, what in _PLACEHOLDERS[device_type].items():
+        if placeholder := _patches.get(f"torch._C:{name}"):
+            placeholder.__new__ = staticmethod(refusing(what))
+    for target, what in _FUNCTIONS[device_type].items():
+        _patches.put(target, refusing(what))
+    if graph := getattr(torch.accelerator, "Graph", None):
+        graph.__new__ = staticmethod(refusing(f"{device_type.upper()} graphs"))
+    _refuse_on_import(
+        "torch._inductor.compile_fx",
+        "compile_fx",
+        functools.partial(_compiling_for_the_host, device_type),
+    )
+    _refuse_on_import(
+        "torch.utils.cpp_extension", "_write_ninja_file_and_build_library", _building_for_the_host
+    )
+    _refuse_on_import("torch.nested._internal.sdpa", "_select_sdp_backend", _choosing_for_jagged)
+    AfterImport(
+        "triton.runtime.driver", lambda module: module.driver.set_active(NoTritonDriver())
+    ).install()
