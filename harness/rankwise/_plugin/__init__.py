@@ -16,7 +16,7 @@ from rankwise import _hardware, _settings
 from rankwise._frontends import running
 from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, TORCHRUN
 
-_PARTS = ("options", "marks", "flakes", "records", "summary", "time_limits")
+_PARTS = ("options", "marks", "flakes.setup", "recording.setup", "recording.summary", "time_limits")
 pytest_plugins = [f"{__name__}.{part}" for part in _PARTS]
 
 _USES_RANKS = re.compile(rb"^\s*(from|import) rankwise\b|\bmark\.ranks\b", re.MULTILINE)
