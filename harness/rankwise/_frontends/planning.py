@@ -1,23 +1,76 @@
-"""Reads what a test asks for. Every front end does it here, so none can overlook a request."""
+"""Builds the one `Plan` of a test from the settings, its marks, its class and its decorators.
+
+Every front end comes through `plan`, so none can overlook something that a test asks for.
+"""
 
 import contextlib
 import inspect
 import sys
 import types
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rankwise import _hardware, _settings
 from rankwise._diagnosis.expectation import Expectation, ExpectedExit, ExpectedFailure
 from rankwise._events import injection
 from rankwise._events.commands import Call, Context
-from rankwise._events.injection import PlannedFault
+from rankwise._events.injection import EACH, PlannedFault
+from rankwise._events.layout import NodeLayout
 from rankwise._frontends.decorators import KnownBug, mark_of
 from rankwise._settings import UsageError
-from rankwise._supervisor.plan import Plan
+from rankwise._supervisor.plan import Plan, RankOptions
 
 UPSTREAM = "torch.testing._internal.common_distributed"
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What one source, such as a `ranks` mark, asks for in place of the settings of these names."""
+
+    checks: str | None = None
+    seeds: str | None = None
+    nodes: int | None = None
+    restarts: int | None = None
+    faults: Sequence[PlannedFault] | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a front end knows of a test. `Plan` explains the fields that it has too."""
+
+    name: str
+    module: Call
+    job: Call
+    body: object  # the test's function
+    owner: object  # its class or instance; both may be decorated
+    size: int
+    device: str
+    options: RankOptions = field(default_factory=RankOptions)
+    expectation: Expectation = field(default_factory=Expectation)  # a decorator overrides it
+    wishes: Wishes = field(default_factory=Wishes)  # such as the `nodes=2` of `spawn`
+    shares: Hashable | None = None
+    context: Context | None = None  # by default the present one
+    usual_seeds: str = "distinct"  # if nothing else chooses
+    usual_timeout: float | None = None  # if no decorator gives one
+    is_method: bool = False  # of a class whose base starts the ranks
+    nth: int | None = None  # the point that a fault with nth="each" stands for in this run
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What only the test runner knows of a test."""
+
+    module: Call  # the request's, inside whatever the runner needs in the template
+    job: Call  # likewise, in the ranks
+    marks: Wishes = field(default_factory=Wishes)
+    takes_faults: bool = True  # a test's faults are for its first launch, and for no fixture's
+    time_left: float | None = None  # of the runner's own time limit
+    excuses: bool = True  # whether any failure may count as expected
+    failure: ExpectedFailure | None = None  # from the runner's own marks
+    sends_exceptions: bool = False  # whether `failure` has to see the exceptions themselves
+    heeds_ranks: bool = False
+    paths: Iterable[str] = ()  # that every node must see
 
 
 def whole_world_size(value: object) -> int:
@@ -77,68 +130,69 @@ def _of_class(name: str, owner: object) -> str | None:
     return _settings.chosen(name, value, "the class's") if isinstance(value, str) else None
 
 
-def nodes_of(owner: object) -> int:
+def _nodes_of(owner: object) -> int | None:
     """Anything but a number under that name, such as a graph's nodes, is the class's own affair."""
     value = inspect.getattr_static(owner, "nodes", None)
     if isinstance(value, property) and value.fget:
         with contextlib.suppress(Exception):  # one that needs a rank cannot be meant for us
             value = value.fget(owner)
-    own = _settings.chosen("nodes", value, "the class's") if type(value) is int else None
-    return own or _settings.current().nodes
+    return _settings.chosen("nodes", value, "the class's") if type(value) is int else None
 
 
-def with_faults(
-    planned: Plan, faults: Sequence[PlannedFault] | None, restarts: int | None = None
-) -> Plan:
+def faults_of(body: object, owner: object, *more: Wishes) -> tuple[PlannedFault, ...]:
     """The test's own faults add up, unless the setting `faults` replaces them all."""
-    expectation = planned.expectation
-    if faults is not None and planned.settings.faults is None:
-        expectation = replace(
-            expectation, faults=tuple(dict.fromkeys((*expectation.faults, *faults)))
-        )
-    if restarts is not None:
-        expectation = replace(expectation, restarts_left=restarts)
-    return replace(planned, expectation=expectation)
+    if (text := _settings.current().faults) is not None:
+        return injection.from_text(text) if text else ()
+    sources = mark_of("faults", body), mark_of("faults", owner), *(each.faults for each in more)
+    return tuple(dict.fromkeys(fault for source in sources for fault in source or ()))
 
 
-def plan(
-    name: str,
-    module: Call,
-    job: Call,
-    body: object,
-    owner: object,
-    *,
-    size: int,
-    device: str,
-    shares: Hashable | None = None,
-    context: Context | None = None,
-    mpi: bool = False,
-) -> Plan:
-    """`body` is the test's function, and `owner` its class or instance: both may be decorated."""
-    settings = _settings.current()
-    expectation = Expectation(
-        _expected_exit(size, body, owner),
-        known_bug(device, body, owner),
-        skip_codes=upstream_skip_codes() if _uses_skip_codes(body) else {},
-        faults=injection.from_text(settings.faults) if settings.faults else (),
-        restarts_left=settings.restarts,
+def _expectation(request: Request, added: Additions) -> Expectation:
+    body, owner, given = request.body, request.owner, request.expectation
+    if added.takes_faults:
+        faults = faults_of(body, owner, added.marks, request.wishes)
+    else:
+        faults = tuple(request.wishes.faults or ())
+    if request.nth is not None:
+        faults = tuple(replace(f, nth=request.nth) if f.nth == EACH else f for f in faults)
+    asked = request.wishes.restarts, added.marks.restarts, mark_of("restarts", body, owner)
+    # Under another launcher, the test itself looks at how its processes end.
+    exit = None if given.launched else _expected_exit(request.size, body, owner)
+    failure = known_bug(request.device, body, owner) or given.failure or added.failure
+    return replace(
+        given,
+        exit=exit or given.exit,
+        failure=failure if added.excuses else None,
+        heeds_ranks=added.heeds_ranks,
+        skip_codes=upstream_skip_codes() if _uses_skip_codes(body) else given.skip_codes,
+        faults=faults,
+        restarts_left=next((n for n in asked if n is not None), _settings.current().restarts),
     )
-    planned = Plan(
-        name,
-        module,
-        job,
-        context or Context.capture(),
-        size,
-        device,
+
+
+def plan(request: Request, added: Additions) -> Plan:
+    """A front end's argument beats a mark, which beats the class, which beats the settings."""
+    settings, body, owner = _settings.current(), request.body, request.owner
+    wishes, marks = request.wishes, added.marks
+    nodes = wishes.nodes or marks.nodes or _nodes_of(owner) or settings.nodes
+    # A launcher's own way of seeding is only a default, though one that no setting changes.
+    seeds = marks.seeds or _of_class("seeds", owner) or wishes.seeds or settings.seeds
+    limits = mark_of("time_limit", body, owner) or request.usual_timeout, added.time_left
+    return Plan(
+        request.name,
+        added.module,
+        added.job,
+        request.context or Context.capture(),
+        NodeLayout(request.size, nodes),
+        request.device,
         settings,
-        shares=None if mark_of("isolated", body, owner) else shares,
-        mpi=mpi,
-        timeout=mark_of("time_limit", body, owner),
-        expectation=expectation,
-        checks=_of_class("checks", owner),
-        seeds=_of_class("seeds", owner),
+        request.options,
+        _expectation(request, added),
+        shares=None if mark_of("isolated", body, owner) else request.shares,
+        timeout=min(filter(None, limits), default=None),
+        checks=marks.checks or _of_class("checks", owner) or settings.checks,
         allowed=frozenset().union(*(mark_of("allowed", each) or () for each in (body, owner))),
-        nodes=nodes_of(owner),
+        seeds=seeds or request.usual_seeds,
+        sends_exceptions=added.sends_exceptions,
+        needs_paths=tuple(added.paths) if nodes > 1 else (),
     )
-    faults = [fault for each in (body, owner) for fault in mark_of("faults", each) or ()]
-    return with_faults(planned, faults, mark_of("restarts", body, owner))

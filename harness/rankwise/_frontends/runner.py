@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from rankwise._diagnosis import text
 from rankwise._events.commands import Call
-from rankwise._frontends import inline, locate, rerun
+from rankwise._frontends import inline, locate, planning, rerun
+from rankwise._frontends.planning import Additions, Request
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.plan import Outcome, Plan
 from rankwise._supervisor.session import Session
@@ -84,17 +85,15 @@ class Runner(Observer):
         self._launches[test] += 1
         return str(number or "")
 
-    def complete_launch(self, plan: Plan) -> Plan:
-        """The test may launch several times, and what it has planned is for the first."""
-        return plan
+    def plan(self, request: Request) -> Plan:
+        return planning.plan(request, self.additions(request))
+
+    def additions(self, request: Request) -> Additions:
+        return Additions(request.module, request.job)
 
     def launch(self, plan: Plan, observer: Observer | None) -> Outcome:
         """Run a plan that a test, or a program, has made in mid-course."""
-        return self.session.run(self.complete(plan, None), observer)
-
-    def complete(self, plan: Plan, case: unittest.TestCase | None) -> Plan:
-        """Add what only the runner knows of the test."""
-        return plan
+        return self.session.run(plan, observer)
 
     def marked_size(self, case: unittest.TestCase) -> int | None:
         """The world size that the runner's own marks ask for."""
@@ -134,11 +133,12 @@ class Runner(Observer):
         if result is not None:
             result.stop()
 
-    def run(self, plan: Plan, at_end: AtEnd, case: unittest.TestCase | None = None) -> Outcome:
+    def run(self, plan: Plan, at_end: AtEnd, after: Outcome | None = None) -> Outcome:
+        """Run a test's own ranks. `after` is the outcome of its stage before this one."""
         if plan.shares is not None and plan.shares not in self._sharing:
             self._sharing.add(plan.shares)
             at_end(functools.partial(self._release, plan.shares))
-        return self.session.run(self.complete(plan, case))
+        return self.session.run(plan, after=after)
 
     def _release(self, shares: object) -> None:
         self._sharing.discard(shares)

@@ -161,6 +161,10 @@ def setting(item: pytest.Item, name: str) -> Any:
     return _settings.chosen(name, value, f"{item.name}: the mark's")
 
 
+def settings(item: pytest.Item) -> dict[str, Any]:
+    return {name: setting(item, name) for name in _SETTINGS} if _marks(item) else {}
+
+
 def size_of_method(item: pytest.Item) -> int | None:
     """The size that a mark gives a method of a unittest class, whose base decides the rest."""
     wanted = ranks_of(item, ())

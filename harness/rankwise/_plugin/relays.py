@@ -32,7 +32,7 @@ class Warnings(Extension):
         item = self._running()
         if item is None or not item.config.pluginmanager.has_plugin("warnings"):
             return None
-        if not test.warns_like_parent:
+        if not test.options.warns_like_parent:
             return None
         filters = [(text, False) for text in item.config.getini("filterwarnings")]
         filters += [(text, True) for text in item.config.getoption("pythonwarnings") or ()]

@@ -6,7 +6,6 @@ import shlex
 import sys
 import unittest
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, TextIO
 
 import pytest
@@ -20,7 +19,8 @@ from _pytest._code.code import (
 
 from rankwise import _settings
 from rankwise._events.commands import Call
-from rankwise._frontends import inline, planning, rerun, running
+from rankwise._frontends import inline, rerun, running
+from rankwise._frontends.planning import Additions, Request, Wishes
 from rankwise._frontends.runner import AtEnd, RankFailure, Runner
 from rankwise._plugin import marks, relays, time_limits, tracebacks, xfail
 from rankwise._plugin.in_rank import mirror
@@ -83,13 +83,13 @@ class PytestRunner(Runner):
     def not_adopted(self, what: str) -> None:
         self.label(NOT_ADOPTED, what)
 
-    def run(self, plan: Plan, at_end: AtEnd, case: unittest.TestCase | None = None) -> Outcome:
-        with time_limits.taken_over(self.item) as seconds:
-            return super().run(_within(seconds, plan), at_end, case)
+    def run(self, plan: Plan, at_end: AtEnd, after: Outcome | None = None) -> Outcome:
+        with time_limits.taken_over(self.item):
+            return super().run(plan, at_end, after)
 
     def launch(self, plan: Plan, observer: Observer | None) -> Outcome:
-        with time_limits.taken_over(self.item) as seconds:
-            return super().launch(_within(seconds, plan), observer)
+        with time_limits.taken_over(self.item):
+            return super().launch(plan, observer)
 
     def marked_size(self, case: unittest.TestCase) -> int | None:
         return marks.size_of_method(self.item)
@@ -100,44 +100,50 @@ class PytestRunner(Runner):
         self._launches[running.fixture] += 1
         return f"{running.fixture} {self._launches[running.fixture]}"
 
-    def complete_launch(self, plan: Plan) -> Plan:
-        in_fixture = _in_fixture()
-        plan = plan if in_fixture else self.as_marked(plan)
-        if in_fixture or self.starts > 1:
-            expectation = replace(plan.expectation, faults=())
-            settings = replace(plan.settings, faults=None)
-            return replace(plan, expectation=expectation, settings=settings)
-        return plan
+    def additions(self, request: Request) -> Additions:
+        is_launch = request.options.launch is not None
+        of_fixture = is_launch and _in_fixture()
+        self.starts += not of_fixture
+        marked = self.marked()
+        # A fixture's error is cached, and may come to tests that expect no failure.
+        excuses = not (of_fixture or self._config.getoption("runxfail", False))
+        failure, sends_exceptions = xfail.expected(self.item, request.expectation.parent_judges)
+        return Additions(
+            *self._under_pytest(request),
+            marks=Wishes(marked.checks, marked.seeds) if of_fixture else marked,
+            takes_faults=not (of_fixture or (is_launch and self.starts > 1)),
+            time_left=time_limits.left(self.item),
+            excuses=excuses,
+            failure=failure,
+            sends_exceptions=sends_exceptions,
+            heeds_ranks=excuses,
+            paths=self._paths(),
+        )
 
-    def as_marked(self, plan: Plan) -> Plan:
-        """With the nodes, faults and restarts of the test's marks."""
-        self.starts += 1
-        names = "nodes", "faults", "restarts"
-        nodes, faults, restarts = (marks.setting(self.item, name) for name in names)
-        return planning.with_faults(replace(plan, nodes=nodes or plan.nodes), faults, restarts)
+    def marked(self) -> Wishes:
+        """What the running test's `ranks` marks ask for."""
+        return Wishes(**marks.settings(self.item))
 
-    def _paths(self) -> tuple[str, ...]:
-        factory = getattr(self._config, "_tmp_path_factory", None)
-        temporary = [factory.getbasetemp()] if factory else []
-        return tuple(map(str, (self.item.path, self._config.rootpath, *temporary)))
-
-    def complete(self, plan: Plan, case: unittest.TestCase | None) -> Plan:
-        if case is not None:
-            plan = replace(self.as_marked(plan), job=Call(f"{_METHODS}:run", {"job": plan.job}))
-        elif plan.launch is not None and not plan.forks_runner:  # they may import no test file
-            given = {"path": str(self.item.path), "module": plan.module}
+    def _under_pytest(self, request: Request) -> tuple[Call, Call]:
+        """The request's module and job, as they are run beside a copy of this run's plugins."""
+        module, job = request.module, request.job
+        if request.is_method:
+            job = Call(f"{_METHODS}:run", {"job": job})
+        elif request.options.launch is not None and not request.options.forks_runner:
+            # These ranks may import no test file, which is what would bring in the plugins.
+            module = Call(
+                f"{_METHODS}:load_beside", {"path": str(self.item.path), "module": module}
+            )
             # To another launcher, a soft assertion is no exception of the rank's.
-            within = "" if plan.expectation.parent_judges else "a soft assertion"
-            job = Call(f"{_METHODS}:run", {"job": plan.job, "within": within})
-            plan = replace(plan, module=Call(f"{_METHODS}:load_beside", given), job=job)
-        checks, seeds = (marks.setting(self.item, name) for name in ("checks", "seeds"))
-        plan = replace(plan, checks=checks or plan.checks, seeds=seeds or plan.seeds)
-        plan = replace(plan, needs_paths=self._paths() if plan.nodes > 1 else ())
-        module = Call(f"{mirror.__name__}:load", {"options": self._options, "module": plan.module})
-        plan = replace(plan, module=module)
-        if _in_fixture():  # its error is cached, and may come to tests that have no such mark
-            return replace(plan, expectation=replace(plan.expectation, failure=None))
-        return xfail.add_to(plan, self.item)
+            within = "" if request.expectation.parent_judges else "a soft assertion"
+            job = Call(f"{_METHODS}:run", {"job": job, "within": within})
+        return Call(f"{mirror.__name__}:load", {"options": self._options, "module": module}), job
+
+    def _paths(self) -> Iterator[str]:
+        """A generator, since asking pytest for its temporary folder makes one."""
+        yield from (str(self.item.path), str(self._config.rootpath))
+        if factory := getattr(self._config, "_tmp_path_factory", None):
+            yield str(factory.getbasetemp())
 
     def rerun(self, names: list[str], outcome: Outcome) -> str:
         names = list(dict.fromkeys(names))
@@ -255,10 +261,6 @@ def _excuse_by_rule(item: Any) -> None:
             excuse(case, raised, *reason)
 
     item.addExpectedFailure = judged
-
-
-def _within(seconds: float | None, plan: Plan) -> Plan:
-    return replace(plan, timeout=min(filter(None, (seconds, plan.timeout)), default=None))
 
 
 def _is_ours(error: BaseException) -> bool:

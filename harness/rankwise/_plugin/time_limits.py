@@ -22,18 +22,23 @@ def pytest_timeout_cancel_timer(item: pytest.Item) -> None:
         del item.stash[_TIMER]
 
 
+def left(item: pytest.Item) -> float | None:
+    """The seconds until the test's timer fires, if it has one."""
+    return _left(item.stash[_TIMER][1]) if _TIMER in item.stash else None
+
+
 @contextlib.contextmanager
-def taken_over(item: pytest.Item) -> Iterator[float | None]:
-    """Stop the timer, if one runs, and give the seconds that it had left."""
+def taken_over(item: pytest.Item) -> Iterator[None]:
+    """Stop the timer, if one runs, while ranks run whose plan has what was `left` as its limit."""
     if _TIMER not in item.stash:
-        yield None
+        yield
         return
     settings, fires = item.stash[_TIMER]
     if fires < time.monotonic():  # earlier ranks of this test have used it up
         pytest.fail(f"Timeout (>{settings.timeout}s) from pytest-timeout.", pytrace=False)
     item.config.hook.pytest_timeout_cancel_timer(item=item)
     try:
-        yield _left(fires)
+        yield
     finally:
         rest = settings._replace(timeout=_left(fires))
         item.config.hook.pytest_timeout_set_timer(item=item, settings=rest)

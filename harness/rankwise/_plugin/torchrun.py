@@ -11,12 +11,13 @@ from typing import Any
 import pytest
 
 from rankwise import _patches, _settings
-from rankwise._events.commands import Call
+from rankwise._events.commands import Call, Context
 from rankwise._events.layout import NodeLayout
 from rankwise._frontends import planning
 from rankwise._plugin import functions, marks, outside_fixtures
 from rankwise._plugin.runner import PytestRunner
 from rankwise._supervisor import environment
+from rankwise._supervisor.plan import RankOptions
 
 _C10D = "torch.distributed.distributed_c10d"
 
@@ -91,20 +92,22 @@ class TorchrunSuite:
             "following": self._next and marks.key(self._next),
             "fixtures": outside_fixtures.store(item, runner.session),
         }
-        plan = planning.plan(
+        context = Context.capture()
+        if planning.faults_of(item.obj, item.instance, runner.marked()):
+            # Such a test gets ranks of its own, and the suite's ranks still hold the port.
+            kept = {n: value for n, value in context.environment.items() if n != "MASTER_PORT"}
+            context = replace(context, environment=kept)
+        request = planning.Request(
             item.nodeid,
             self._load,
             Call(f"{functions.JOBS}:run_in_suite", arguments),
             item.obj,
             item.instance,
-            size=self._size,
-            device=_settings.current().device,
+            self._size,
+            _settings.current().device,
+            RankOptions(devices=1, keeps_state=True),
+            wishes=planning.Wishes(seeds="separate"),
             shares=self,
+            context=context,
         )
-        plan = replace(plan, devices=1, keeps_state=True, seeds=plan.seeds or "separate")
-        plan = runner.as_marked(plan)
-        if plan.expectation.faults:  # it gets ranks of its own, and the suite's hold the port
-            variables = {**plan.context.environment}
-            variables.pop("MASTER_PORT", None)
-            plan = replace(plan, context=replace(plan.context, environment=variables))
-        functions.run_plan(plan, runner, item.session.addfinalizer)
+        functions.run_plan(runner.plan(request), runner, item.session.addfinalizer)

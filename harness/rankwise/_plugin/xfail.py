@@ -3,36 +3,31 @@
 import base64
 import functools
 import pickle
-from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from rankwise import _patches
+from rankwise import _patches, _settings
 from rankwise._diagnosis.expectation import ExpectedFailure
 from rankwise._events.reports import Problem
-from rankwise._supervisor.plan import Plan
 
 
-def add_to(plan: Plan, item: pytest.Item) -> Plan:
-    if item.config.getoption("runxfail", False):
-        return replace(plan, expectation=replace(plan.expectation, failure=None))
-    plan = replace(plan, expectation=replace(plan.expectation, heeds_ranks=True))
-    if plan.expectation.failure is not None:
-        return plan
-    launches = plan.expectation.parent_judges
-    if launches and getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False):
-        return replace(plan, expectation=replace(plan.expectation, failure=ExpectedFailure("")))
+def expected(item: pytest.Item, spawns: bool) -> tuple[ExpectedFailure | None, bool]:
+    """The failure that the test's marks expect, and whether that needs the exceptions themselves.
+
+    `spawns` says that the ranks are those of `rankwise.spawn`, and not the test's own.
+    """
+    if spawns and getattr(getattr(item, "obj", None), "__unittest_expecting_failure__", False):
+        return ExpectedFailure(""), False
     marks = list(item.iter_markers("xfail"))
     conditional = any(each.args or "condition" in each.kwargs for each in marks)
-    if not marks or (conditional and plan.settings.torchrun):  # then each rank evaluates its own
-        return plan
+    if not marks or (conditional and _settings.current().torchrun):  # each rank evaluates its own
+        return None, False
     mark = item.stash.get(_patches.get("_pytest.skipping:xfailed_key"), None)
     if mark is None:
-        return plan
+        return None, False
     raises = None if mark.raises is None else functools.partial(_covers, mark.raises)
-    expectation = replace(plan.expectation, failure=ExpectedFailure(mark.reason, raises=raises))
-    return replace(plan, expectation=expectation, sends_exceptions=_is_matcher(mark.raises))
+    return ExpectedFailure(mark.reason, raises=raises), _is_matcher(mark.raises)
 
 
 def _is_matcher(raises: object) -> bool:

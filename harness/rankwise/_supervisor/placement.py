@@ -10,7 +10,7 @@ from rankwise._launch.nodes.cluster import Cluster
 from rankwise._launch.process import Waiter
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._supervisor import environment
-from rankwise._supervisor.plan import Plan
+from rankwise._supervisor.attempt import Attempt
 
 
 class Unsimulated(Exception):
@@ -18,29 +18,29 @@ class Unsimulated(Exception):
 
 
 class Placement:
-    def __init__(self, first: Plan) -> None:
+    def __init__(self, first: Attempt) -> None:
         self.defaults: dict[str, str] = {}  # for all ranks, unless the parent has its own
-        self.own: list[dict[str, str]] = [{} for _ in range(first.size)]  # over the parent's
+        self.own: list[dict[str, str]] = [{} for _ in range(first.plan.size)]  # over the parent's
         self.labels: dict[str, str] = {}
         self.cluster: Cluster | None = None
-        self._plan = first
+        self._attempt, self._plan = first, first.plan
 
     def reserve(
         self, registry: ProcessRegistry, folder: str, held: contextlib.ExitStack, wait: Waiter
     ) -> None:
         """Take a port and nodes, for as long as `held` lasts."""
-        plan, left = self._plan, self._plan.expectation.restarts_left
-        elastic = plan.nodes > 1 or plan.restarted or left
-        if plan.like_torchrun or elastic:
+        attempt, plan, left = self._attempt, self._plan, self._attempt.expectation.restarts_left
+        elastic = plan.nodes > 1 or attempt.restarts or left
+        if plan.options.like_torchrun or elastic:
             self.defaults |= environment.rendezvous(held.enter_context(registry.port()))
             for rank, own in enumerate(self.own):
                 own |= environment.of_rank(rank, plan.layout)
         if elastic:
             self.defaults |= environment.of_elastic(plan.size)
             for own in self.own:
-                own |= environment.of_restarts(plan.restarted, left)
+                own |= environment.of_restarts(attempt.restarts, left)
         if plan.nodes > 1:
-            where = folder, plan.disks or folder, plan.context, plan.needs_paths
+            where = folder, attempt.disks or folder, attempt.context, plan.needs_paths
             self.cluster = Cluster(registry.node_server(), plan.nodes, *where, wait)
             held.callback(self.cluster.close)
             self._spread(self.cluster.obstacle, registry)
@@ -63,7 +63,7 @@ class Placement:
 
     def contexts(self, hash_seeds: Sequence[int]) -> list[Context]:
         """In which each rank's imports run."""
-        parent, layout, contexts = self._plan.context, self._plan.layout, []
+        parent, layout, contexts = self._attempt.context, self._plan.layout, []
         for rank, (own, seed) in enumerate(zip(self.own, hash_seeds, strict=True)):
             node = self.cluster.entrances[layout.node_of(rank)] if self.cluster else None
             variables = {**self.defaults, **parent.environment, **own}

@@ -1,92 +1,67 @@
 """What a front end gives the session, and what it gets back."""
 
-import zlib
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.faults import lost, only
+from rankwise._diagnosis.faults import lost
 from rankwise._diagnosis.verdict import Verdict
 from rankwise._events.commands import Call, Context
-from rankwise._events.injection import Injected
 from rankwise._events.layout import NodeLayout
 from rankwise._events.reports import Exited, Note, Problem
 from rankwise._events.wire import Record
 from rankwise._settings import Settings
 
 
-def seed_of(settings: Settings, launch: str, attempt: int = 0) -> int:
-    """The run's own seed for a test's first ranks, and one that follows from it for later ranks.
+@dataclass(frozen=True)
+class RankOptions:
+    """How the ranks of one front end differ from those of a plain `ranks` function."""
 
-    If later ranks drew the same numbers, their new model would equal the one that the first ranks
-    saved, and a load that loads nothing would pass.
-    """
-    if not (launch or attempt):
-        return settings.seed
-    return zlib.crc32(f"{settings.seed} {launch} {attempt}".encode())
+    mpi: bool = False
+    like_torchrun: bool = True  # whether ranks get the variables that env:// needs
+    devices: int | None = None  # how many a node needs, if not one for each rank
+    forks_runner: bool = False  # whether the ranks inherit the runner's memory, and import nothing
+    keeps_state: bool = False  # whether what a test leaves on shared ranks is meant to stay
+    warns_like_parent: bool = True  # whether the runner's warning filters hold in the ranks
+    launch: str | None = None  # if the test launches these ranks itself: which of its launches
+    disks: str | None = None  # where the nodes' own files outlast the ranks
+    restarts_any_failure: bool = False  # as torchrun does, and not only after a planned fault
+    before_restart: Callable[[], object] | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One test, described in full."""
+    """One test, described in full. `_frontends/planning.py` builds it, and nothing changes it.
+
+    What differs from one start of the ranks to the next is in an `Attempt`.
+    """
 
     name: str
     module: Call  # imports the test
     job: Call  # runs in each rank, and is given its Member
     context: Context
-    size: int
+    layout: NodeLayout
     device: str  # a kind of hardware
     settings: Settings
-    shares: Hashable | None = None  # tests with an equal value run on the same ranks
-    mpi: bool = False
-    timeout: float | None = None
-    expectation: Expectation = field(default_factory=Expectation)
-    like_torchrun: bool = True  # whether ranks get the variables that env:// needs
-    sends_exceptions: bool = False  # whether the expectation has to see the exceptions themselves
-    devices: int | None = None  # how many it needs, if not one for each rank
-    forks_runner: bool = False  # whether its ranks inherit the runner's memory, and import nothing
-    keeps_state: bool = False  # whether what a test leaves on shared ranks is meant to stay
-    warns_like_parent: bool = True  # whether the runner's warning filters hold in the ranks
-    # What the test itself asks for, in place of the settings of these names.
-    checks: str | None = None
-    seeds: str | None = None  # or "separate" (distinct, once, unless imports seeded) or "inherited"
-    usual_seeds: str = "distinct"  # if neither the test nor the settings choose
-    launch: str | None = None  # if the test launches these ranks itself: which of its launches
-    allowed: frozenset[str] = frozenset()  # the names of findings that it means to have
-    nodes: int = 1
-    needs_paths: tuple[str, ...] = ()  # that every node must see, though they are in /tmp
-    disks: str | None = None  # where the nodes' own files outlast a restart
-    restarted: int = 0  # how often so far; the expectation says how many restarts are left
-    restarts_any_failure: bool = False  # as torchrun does, and not only after a planned fault
-    before_restart: Callable[[], object] | None = None
-    injected: tuple[str, ...] = ()  # the faults of earlier attempts, in words
+    options: RankOptions
+    expectation: Expectation
+    shares: Hashable | None  # tests with an equal value run on the same ranks
+    timeout: float | None
+    checks: str
+    allowed: frozenset[str]  # the names of findings that the test means to have
+    # "same" or "distinct", as in the settings. Under another launcher it is "separate" (distinct,
+    # set once, unless an import has set them) or, for that launcher's forks, "inherited".
+    seeds: str
+    sends_exceptions: bool  # whether the expectation has to see the exceptions themselves
+    needs_paths: tuple[str, ...]  # that every node must see, though they are in /tmp
 
     @property
-    def layout(self) -> NodeLayout:
-        return NodeLayout(self.size, self.nodes)
+    def size(self) -> int:
+        return self.layout.size
 
     @property
-    def seed(self) -> int:
-        return seed_of(self.settings, self.launch or "", self.expectation.attempt)
-
-    def raising_crashes(self) -> "Plan":
-        """For a launcher that raises when a planned fault ends a rank: the test goes on from it."""
-        return replace(self, expectation=replace(self.expectation, has_next_stage=True))
-
-    def after(self, outcome: "Outcome") -> "Plan":
-        """This plan, as the attempt that follows `outcome`."""
-        expectation = replace(self.expectation, attempt=outcome.attempt + 1)
-        return replace(self, expectation=expectation, injected=outcome.injected)
-
-    def restarted_after(self, outcome: "Outcome") -> "Plan":
-        """A fault that these ranks failed too early for is still due."""
-        plan, fired = self.after(outcome), {each.fault for each in only(Injected, outcome.events)}
-        missed = set(self.expectation.due) - fired
-        faults = self.expectation.faults
-        faults = tuple(replace(f, attempt=f.attempt + 1) if f in missed else f for f in faults)
-        left = self.expectation.restarts_left - 1
-        expectation = replace(plan.expectation, faults=faults, restarts_left=left)
-        return replace(plan, expectation=expectation, restarted=self.restarted + 1)
+    def nodes(self) -> int:
+        return self.layout.nodes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A set of ranks, from their start to their end, and the tests that run on them."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -21,6 +22,7 @@ from rankwise._launch.process import Launcher, Process, Readable
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._secrets import known
 from rankwise._supervisor import environment, logs, stacks
+from rankwise._supervisor.attempt import Attempt
 from rankwise._supervisor.injector import Injector
 from rankwise._supervisor.log_reader import LogReader
 from rankwise._supervisor.loop import Limits, Loop
@@ -60,8 +62,9 @@ class RankSet:
     """Ranks start with the first test. Those that are not `continuous` end with it too."""
 
     def __init__(
-        self, first: Plan, continuous: bool, registry: ProcessRegistry, launcher: Launcher
+        self, attempt: Attempt, continuous: bool, registry: ProcessRegistry, launcher: Launcher
     ) -> None:
+        first = attempt.plan
         self.size, self.device, self.continuous = first.size, first.device, continuous
         self.layout = first.layout
         self._hash_seeds = environment.hash_seeds(first.settings, first.context, first.size)
@@ -74,20 +77,21 @@ class RankSet:
         self._registry, self._launcher = registry, launcher
         self._processes: list[Process] = []
         self._resources = contextlib.ExitStack()
-        self._placement = Placement(first)
-        self._checks, self._allowed = first.settings.checks, first.allowed  # the latest test's
+        self._placement = Placement(attempt)
+        self._latest = first
         self._sent: Context | None = None
 
     def suits(self, plan: Plan) -> bool:
         return not self.over and (plan.layout, plan.device) == (self.layout, self.device)
 
-    def run(self, test: Plan, observer: Observer, extensions: Sequence[Extension]) -> Outcome:
+    def run(self, attempt: Attempt, observer: Observer, extensions: Sequence[Extension]) -> Outcome:
+        test, expectation = attempt.plan, attempt.expectation
         self.settings = replace(test.settings, hash_seeds=self._hash_seeds)
         with Poller() as poller, self._ending_on_error():
             starting = not self._processes
             if starting:
                 try:
-                    self._start(test, poller)
+                    self._start(attempt, poller)
                 except _StartTimedOut as late:
                     failed = judge.judge(self.size, [late.event])
                     outcome = Outcome(failed, self.settings, (), (late.event,), {}, poller.heeded)
@@ -96,23 +100,23 @@ class RankSet:
                     self.over = True
                     skipped = Verdict("skipped", reason=f"not simulated: {gap}")
                     return self._conclude(test, Outcome(skipped, self.settings), extensions)
-            self._checks, self._allowed = test.checks or self.settings.checks, test.allowed
-            self.operations.world.begin_test(self._checks, self._allowed)
-            self._send(test, extensions, not observer.awaited or _has_other_threads())
-            watch = self._watch(test.name, test.timeout, test.expectation, observer, poller)
+            self._latest = test
+            self.operations.world.begin_test(test.checks, test.allowed)
+            self._send(attempt, extensions, not observer.awaited or _has_other_threads())
+            loop = self._loop(test.name, test.timeout, expectation, observer, poller)
             if starting:
                 observer.started([process.handle for process in self._processes])
             with self._registry.sharing():
-                watch.follow_test(starting, self.continuous)
-            verdict = self._judge(watch, test) if self.continuous else None
+                loop.follow_test(starting, self.continuous)
+            verdict = self._judge(loop, expectation) if self.continuous else None
             if verdict is None or not verdict.reusable:
-                declared = any(isinstance(event, Foreseen) for event in watch.events)
-                excusable = declared or test.expectation.failure is not None
-                self._stop(watch, len(watch.finished) == self.size, excusable)
-                verdict = self._judge(watch, test)
-            outcome = self._outcome(test.name, verdict, watch, observer, poller)
-            injected = (*test.injected, *(each.text for each in only(Injected, watch.events)))
-            outcome = replace(outcome, attempt=test.expectation.attempt, injected=injected)
+                declared = any(isinstance(event, Foreseen) for event in loop.events)
+                excusable = declared or expectation.failure is not None
+                self._stop(loop, len(loop.finished) == self.size, excusable)
+                verdict = self._judge(loop, expectation)
+            outcome = self._outcome(test.name, verdict, loop, observer, poller)
+            injected = (*attempt.injected, *(each.text for each in only(Injected, loop.events)))
+            outcome = replace(outcome, attempt=expectation.attempt, injected=injected)
             return self._conclude(test, outcome, extensions)
 
     def close(self, observer: Observer, extensions: Sequence[Extension]) -> Outcome | None:
@@ -122,12 +126,12 @@ class RankSet:
             return None
         name = f"{self.history[-1]} (exit)"
         with Poller() as poller, self._ending_on_error():
-            watch = self._watch(name, None, Expectation(), observer, poller)
-            self.operations.world.begin_test(self._checks, self._allowed)
-            self._stop(watch, whole=True, excusable=False)
-            watch.check()
-            verdict = judge.judge_ending(self.size, watch.events)
-            outcome = self._outcome(name, verdict, watch, observer, poller)
+            loop = self._loop(name, None, Expectation(), observer, poller)
+            self.operations.world.begin_test(self._latest.checks, self._latest.allowed)
+            self._stop(loop, whole=True, excusable=False)
+            loop.check()
+            verdict = judge.judge_ending(self.size, loop.events)
+            outcome = self._outcome(name, verdict, loop, observer, poller)
             return self._conclude(None, outcome, extensions)
 
     def _ending_on_error(self) -> contextlib.ExitStack:
@@ -139,8 +143,8 @@ class RankSet:
         stack.push(end)
         return stack
 
-    def _start(self, test: Plan, poller: Poller) -> None:
-        began = time.monotonic()
+    def _start(self, attempt: Attempt, poller: Poller) -> None:
+        test, began = attempt.plan, time.monotonic()
 
         def wait(source: Readable, process: Process) -> None:
             deadline = began + self.settings.startup_timeout
@@ -167,36 +171,45 @@ class RankSet:
         self._placement.defaults |= environment.for_tests(self.device, threads)
         bound = None if "OMP_NUM_THREADS" in test.context.environment else threads
         given = self.size, self.device, bound, self.folder, self.continuous, asdict(self.settings)
-        guarded = self.continuous and not test.keeps_state
-        spec = RankSpec(0, *given, threads < 2, guarded, test.nodes, restarts=test.restarted)
+        guarded = self.continuous and not test.options.keeps_state
+        spec = RankSpec(0, *given, threads < 2, guarded, test.nodes, restarts=attempt.restarts)
         for rank, process in enumerate(self._processes):
             process.channel.send(replace(spec, rank=rank, entrance=contexts[rank].node))
 
-    def _send(self, test: Plan, extensions: Sequence[Extension], outsiders: bool) -> None:
+    def _send(self, attempt: Attempt, extensions: Sequence[Extension], outsiders: bool) -> None:
+        test = attempt.plan
         calls = tuple(filter(None, (each.in_ranks(test, self) for each in extensions)))
-        variables = {**self._placement.defaults, **test.context.environment}
+        variables = {**self._placement.defaults, **attempt.context.environment}
         for name in self._placement.own[0]:
             variables.pop(name, None)
-        context = replace(test.context, environment=variables)
-        skips = bool(test.expectation.skip_codes)
-        job = RunJob(test.job, context, test.seed, calls, skips, test.sends_exceptions)
-        seeds, faults = test.seeds or self.settings.seeds or test.usual_seeds, test.expectation.due
-        job = replace(job, checks=self._checks, seeds=seeds, faults=faults, outsiders=outsiders)
+        context = replace(attempt.context, environment=variables)
+        job = functools.partial(
+            RunJob,
+            test.job,
+            seed=attempt.seed,
+            extensions=calls,
+            skips_by_code=bool(test.expectation.skip_codes),
+            sends_exceptions=test.sends_exceptions,
+            checks=test.checks,
+            seeds=test.seeds,
+            faults=attempt.expectation.due,
+            outsiders=outsiders,
+        )
         if self._sent is not None:
             news = context.since(self._sent)
-            if test.keeps_state and context.directory == self._sent.directory:
+            if test.options.keeps_state and context.directory == self._sent.directory:
                 news = replace(news, directory=os.curdir)
-            command = wire.pack(replace(job, context=news))
+            command = wire.pack(job(news))
             for process in self._processes:
                 process.channel.send(command)
         else:
             for process, own in zip(self._processes, self._placement.own, strict=True):
                 news = context.since(process.context)
                 news = replace(news, environment={**news.environment, **own})
-                process.channel.send(replace(job, context=news))
+                process.channel.send(job(news))
         self._sent = context
 
-    def _watch(
+    def _loop(
         self,
         name: str,
         timeout: float | None,
@@ -211,38 +224,38 @@ class RankSet:
         injector = Injector(self.layout, self._processes, cluster.split if cluster else None)
         return Loop(name, *ranks, limits, expectation, observer, poller, self.operations, injector)
 
-    def _judge(self, watch: Loop, test: Plan) -> Verdict:
-        watch.check()
+    def _judge(self, loop: Loop, expectation: Expectation) -> Verdict:
+        loop.check()
         return judge.judge(
             self.size,
-            watch.events,
-            test.expectation,
+            loop.events,
+            expectation,
             continuous=self.continuous,
             strict_leaks=self.settings.strict_leaks,
             output=lambda rank: self.logs[rank].text(),
         )
 
-    def _stop(self, watch: Loop, whole: bool, excusable: bool) -> None:
+    def _stop(self, loop: Loop, whole: bool, excusable: bool) -> None:
         self.over = True
-        imported = dict.fromkeys(name for f in watch.finished.values() for name in f.imported)
-        if not watch.abandoned:
+        imported = dict.fromkeys(name for f in loop.finished.values() for name in f.imported)
+        if not loop.abandoned:
             self._launcher.prepare(imported)
-        watch.check()
-        orderly = whole and not judge.loose_ends(watch.events)
-        if not watch.failed:
+        loop.check()
+        orderly = whole and not judge.loose_ends(loop.events)
+        if not loop.failed:
             with self._registry.sharing():
-                watch.follow_exit(orderly)
+                loop.follow_exit(orderly)
         elif excusable:  # killing the ranks would hide a crash at exit behind the excuse
-            watch.follow_hasty_exit(orderly)
-        watch.end()
+            loop.follow_hasty_exit(orderly)
+        loop.end()
 
     def _outcome(
-        self, name: str, verdict: Verdict, watch: Loop, observer: Observer, poller: Poller
+        self, name: str, verdict: Verdict, loop: Loop, observer: Observer, poller: Poller
     ) -> Outcome:
         observer.relay(self.logs)
         clipped = {log.rank for log in self.logs if log.clipped} | verdict.clipped
         wanted = clipped if verdict.outcome == "failed" else set()
-        for event in watch.events:
+        for event in loop.events:
             if isinstance(event, Note) and event.topic == known.TOPIC:
                 known.hear(event.body)
         paths = logs.keep(self.logs, name, self.settings.log_dir, wanted)
@@ -250,9 +263,9 @@ class RankSet:
             verdict,
             self.settings,
             tuple(self.history),
-            tuple(watch.events),
+            tuple(loop.events),
             {rank: path for rank, path in paths.items() if rank in clipped},
-            poller.heeded or watch.abandoned,
+            poller.heeded or loop.abandoned,
             {**self._launcher.labels, **self._placement.labels},
             self.layout,
         )

@@ -16,6 +16,7 @@ from rankwise._launch.process import Launcher, Recipe
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._settings import Settings, UsageError, option, require_even
 from rankwise._supervisor import environment
+from rankwise._supervisor.attempt import Attempt
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.plan import Outcome, Plan
 from rankwise._supervisor.rank_set import Extension, RankSet
@@ -32,46 +33,52 @@ class Session:
         self._registry: ProcessRegistry | None = None
         self._shared: dict[Hashable, RankSet] = {}
 
-    def run(self, plan: Plan, observer: Observer | None = None) -> Outcome:
-        """Any thread may call this. `observer` stands in for the session's own."""
-        _require_fit(plan)
-        may_restart = plan.expectation.faults or plan.restarts_any_failure
-        if not (may_restart and plan.expectation.restarts_left):
-            return self._attempt(plan, observer)
-        if plan.disks is not None:
-            return self._with_restarts(plan, observer)
-        disks = self.scratch_path("disks")
-        try:
-            return self._with_restarts(replace(plan, disks=disks), observer)
-        finally:
-            shutil.rmtree(disks, ignore_errors=True)
+    def run(
+        self, plan: Plan, observer: Observer | None = None, after: Outcome | None = None
+    ) -> Outcome:
+        """Run a test, with its restarts. Any thread may call this.
 
-    def _with_restarts(self, plan: Plan, observer: Observer | None) -> Outcome:
+        `observer` stands in for the session's own. `after` is the outcome of the stage before.
+        """
+        observer, keeper = observer or self._observer, self._processes().keeper
+        context, disks = keeper.with_short_tmpdir(plan.context), plan.options.disks
+        may_restart = plan.expectation.faults or plan.options.restarts_any_failure
+        if not (may_restart and plan.expectation.restarts_left):
+            return self._run_once(Attempt.first(plan, context, disks, after), observer)
+        own = keeper.path("disks")
+        try:
+            return self._with_restarts(Attempt.first(plan, context, disks or own, after), observer)
+        finally:
+            shutil.rmtree(own, ignore_errors=True)
+
+    def _with_restarts(self, attempt: Attempt, observer: Observer) -> Outcome:
         hazards: tuple[CheckFinding, ...] = ()
+        options, disks = attempt.plan.options, str(attempt.disks)
         while True:
-            outcome = self._attempt(plan, observer)
-            verdict, left = outcome.verdict, plan.expectation.restarts_left
+            outcome = self._run_once(attempt, observer)
+            verdict, left = outcome.verdict, attempt.expectation.restarts_left
             hazards += verdict.hazards
             # torchrun restarts for a rank that ends badly. It would not have seen a deadlock.
-            ended_badly = plan.restarts_any_failure and verdict.causes and outcome.first_bad_end()
+            ended_badly = (
+                options.restarts_any_failure and verdict.causes and outcome.first_bad_end()
+            )
             if not left or outcome.interrupted or not (verdict.crashed or ended_badly):
                 return replace(outcome, verdict=replace(verdict, hazards=hazards))
-            if plan.restarts_any_failure:
+            if options.restarts_any_failure:
                 why = verdict.causes[0].summary if ended_badly else outcome.injected[-1]
                 self._observer.notify(f"{why}\nrankwise: restarting the ranks")
             for injected in only(Injected, outcome.events):
                 if injected.lost and injected.fault.node is not None:  # its replacement is empty
-                    shutil.rmtree(disk_of(str(plan.disks), injected.fault.node), ignore_errors=True)
-            plan = plan.restarted_after(outcome)
-            _require_fit(plan)
-            if plan.before_restart is not None:
-                plan.before_restart()
+                    shutil.rmtree(disk_of(disks, injected.fault.node), ignore_errors=True)
+            attempt = attempt.restarted(outcome)
+            if options.before_restart is not None:
+                options.before_restart()
 
-    def _attempt(self, plan: Plan, observer: Observer | None) -> Outcome:
+    def _run_once(self, attempt: Attempt, observer: Observer) -> Outcome:
+        _require_fit(attempt)
+        plan, registry = attempt.plan, self._processes()
         # A test that ends its own processes would end those of the tests after it.
         key = None if plan.expectation.exit or plan.expectation.faults else plan.shares
-        registry = self._processes()
-        plan = replace(plan, context=registry.keeper.with_short_tmpdir(plan.context))
         ranks = self._shared.get(key)
         if ranks is not None and not ranks.suits(plan):
             ending = self.release(key)
@@ -81,10 +88,11 @@ class Session:
         with registry.turn, contextlib.ExitStack() as afterwards:
             if ranks is None:
                 _require_hardware(plan)
-                ranks = RankSet(plan, key is not None, registry, self._launcher(plan, afterwards))
+                launcher = self._launcher(plan, afterwards)
+                ranks = RankSet(attempt, key is not None, registry, launcher)
                 if key is not None:
                     self._shared[key] = ranks
-            return ranks.run(plan, observer or self._observer, self.extensions)
+            return ranks.run(attempt, observer, self.extensions)
 
     def release(self, shares: Hashable) -> Outcome | None:
         """End the ranks that tests have shared, if any are left. How they end has a verdict too."""
@@ -154,14 +162,14 @@ class Session:
         if plan.nodes > 1:
             self._processes().node_server()  # first, as a new one outdates the launchers
             recipe = replace(recipe, ranks_per_node=plan.layout.per_node)
-        if plan.forks_runner:
+        if plan.options.forks_runner:
             from rankwise._launch.runner_fork import RunnerFork
 
             recipe = replace(recipe, base=(_PREPARE,))
             forked = RunnerFork(self._processes().keeper, recipe)
             return afterwards.enter_context(contextlib.closing(forked))
         fresh = settings.start_method == "fresh"
-        if not (plan.mpi or settings.launcher == "mpi"):
+        if not (plan.options.mpi or settings.launcher == "mpi"):
             return self._processes().launcher(recipe, fresh)
         from rankwise._launch.mpi import MPILauncher
         from rankwise._launch.mpi.job import find_command
@@ -190,10 +198,10 @@ def _simulation(device: str, settings: Settings) -> Call:
     return Call("rankwise._simulator:install", arguments)
 
 
-def _require_fit(plan: Plan) -> None:
+def _require_fit(attempt: Attempt) -> None:
+    plan, faults = attempt.plan, attempt.expectation.due
     require_even(plan.size, plan.nodes)
-    faults = plan.expectation.due
-    if (plan.mpi or plan.settings.launcher == "mpi") and (faults or plan.nodes > 1):
+    if (plan.options.mpi or plan.settings.launcher == "mpi") and (faults or plan.nodes > 1):
         raise UsageError(
             "MPI ranks cannot have simulated nodes or planned faults, since MPI places its own "
             "ranks and ends them all with one: use gloo or a simulated device, or nodes=1"
@@ -207,7 +215,7 @@ def _require_fit(plan: Plan) -> None:
 
 def _require_hardware(plan: Plan) -> None:
     settings, hardware = plan.settings, _hardware.named(plan.device)
-    need = plan.devices * plan.nodes if plan.devices else plan.size
+    need = plan.options.devices * plan.nodes if plan.options.devices else plan.size
     if settings.max_world_size is not None and need > settings.max_world_size:
         raise UsageError(
             f"the test needs {plan.size} ranks, but its target reserved {settings.max_world_size} "

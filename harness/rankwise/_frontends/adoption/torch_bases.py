@@ -7,12 +7,11 @@ Only the methods that start and join processes are replaced. All that a subclass
 import functools
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from rankwise import _patches, _settings
 from rankwise._events.commands import Call, Context
-from rankwise._frontends import planning, runner
+from rankwise._frontends import runner
 from rankwise._frontends.cases import methods
 from rankwise._frontends.decorators import mark_of
 from rankwise._frontends.planning import UPSTREAM
@@ -59,14 +58,7 @@ def is_adopted(cls: type) -> bool:
 def _plan(case: Any, body: methods.Body, job: Call, **options: Any) -> Plan:
     if mark_of("comms", body, case):
         raise UsageError("rankwise.with_comms needs rankwise's own bases: use PyTorch's with_comms")
-    plan = methods.plan(case, body, job, **options)
-    return replace(
-        plan,
-        module=Call(f"{_JOBS}:load", {"module": plan.module}),
-        timeout=plan.timeout or sys.modules[UPSTREAM].TIMEOUT_OVERRIDE.get(case._testMethodName),
-        expectation=replace(plan.expectation, skip_codes=planning.upstream_skip_codes()),
-        like_torchrun=False,
-    )
+    return methods.plan(case, body, job, loader=f"{_JOBS}:load", **options)
 
 
 def _isolated(case: Any, body: methods.Body) -> Plan:

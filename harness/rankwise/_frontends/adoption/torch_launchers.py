@@ -25,7 +25,7 @@ from rankwise._frontends.launchers import elastic
 from rankwise._frontends.launchers.launches import current_runner
 from rankwise._frontends.runner import as_torchs
 from rankwise._launch.client import python
-from rankwise._supervisor.plan import seed_of
+from rankwise._supervisor.attempt import seed_of
 
 __tracebackhide__ = True
 # At the start of a shell's command, after any assignments.

@@ -9,7 +9,6 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import replace
 from typing import Any
 
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
@@ -19,7 +18,7 @@ from rankwise._frontends.launchers.launches import Launch, Passthrough, current_
 from rankwise._frontends.runner import as_torchs
 from rankwise._launch import tree
 from rankwise._launch.client import Handle
-from rankwise._supervisor.plan import Outcome
+from rankwise._supervisor.plan import Outcome, Plan
 
 __tracebackhide__ = True
 _ENDED_BY_OTHERS = (None, -signal.SIGTERM, -signal.SIGKILL)
@@ -30,10 +29,10 @@ def _settle(launch: Launch, observer: Passthrough, outcome: Outcome) -> None:
     """Raise what torch would. For what it would not have noticed, raise the usual report."""
     end = outcome.first_bad_end()
     if end is None:
-        launch.runner.settle(launch.plan.name, outcome)
+        launch.runner.settle(launch.name, outcome)
         return
     make = functools.partial(_error, end, observer.handles[end.rank].pid or 0)
-    raise as_torchs(make, launch.runner.report(launch.plan.name, outcome))
+    raise as_torchs(make, launch.runner.report(launch.name, outcome))
 
 
 def _error(end: Problem | Exited, pid: int, report: str) -> Exception:
@@ -92,12 +91,11 @@ class _RankProcess:
 class _InBackground(ProcessContext):
     """What `join=False` returns. A thread watches the ranks while the test goes on."""
 
-    def __init__(self, launch: Launch, observer: Passthrough, daemon: bool) -> None:
+    def __init__(self, launch: Launch, plan: Plan, observer: Passthrough, daemon: bool) -> None:
         self._launch, self._observer = launch, observer
         self._outcome: Future[Outcome] = Future()
         self._joined = False
         weakref.finalize(self, launch.__exit__)
-        plan = launch.runner.complete(launch.plan, None)
         threading.Thread(target=self._watch, args=(plan,), name="rankwise", daemon=True).start()
         observer.begun.wait()
         if not observer.handles:
@@ -110,7 +108,7 @@ class _InBackground(ProcessContext):
     def sentinels(self) -> dict[int, int]:  # type: ignore[override]
         return {} if self._joined else {p.sentinel: rank for rank, p in enumerate(self.processes)}
 
-    def _watch(self, plan: Any) -> None:
+    def _watch(self, plan: Plan) -> None:
         try:
             outcome = self._launch.runner.session.run(plan, self._observer)
         except BaseException as error:
@@ -152,10 +150,9 @@ def start_processes(
     calls = [(rank, *given) for rank in range(nprocs)]
     forks = multiprocessing.get_context(start_method).get_start_method() == "fork"
     launch = Launch(chosen, fn, calls, passthrough=observer, forks=forks, daemon=daemon)
-    expectation = replace(launch.plan.raising_crashes().expectation, launched=True)
-    launch.plan = replace(launch.plan, expectation=expectation, like_torchrun=False)
+    plan = launch.plan(nodes=1, raises=True)  # to code that calls `spawn`, there is one node
     if not join:
-        return _InBackground(launch, observer, daemon)
+        return _InBackground(launch, plan, observer, daemon)
     with launch:
-        _settle(launch, observer, launch.run())
+        _settle(launch, observer, launch.run(plan))
     return None

@@ -9,17 +9,18 @@ import sys
 import types
 import unittest
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from rankwise._diagnosis.expectation import ExpectedExit, ExpectedFailure
+from rankwise._diagnosis.expectation import Expectation, ExpectedExit, ExpectedFailure
 from rankwise._events.commands import Call, Context
 from rankwise._events.reports import Exited
 from rankwise._frontends import planning, runner
 from rankwise._frontends.decorators import exit_codes, mark_of
+from rankwise._frontends.planning import UPSTREAM
 from rankwise._frontends.runner import RankFailure
 from rankwise._settings import UsageError
-from rankwise._supervisor.plan import Plan
+from rankwise._supervisor.plan import Plan, RankOptions
 
 if TYPE_CHECKING:
     from rankwise._rank.member import Member
@@ -75,7 +76,7 @@ def _run(case: Any, body: Body, describe: Callable[[Any, Body], Plan]) -> None:
     with _excusing_by_verdict(case, chosen):
         _refuse_deferred_hooks(case)
         plan = describe(case, body)
-        outcome = chosen.run(plan, type(case).addClassCleanup, case)
+        outcome = chosen.run(plan, type(case).addClassCleanup)
         if plan.shares is None:
             ends = {end.rank: end.code for end in outcome.events if isinstance(end, Exited)}
             case.processes = [EndedProcess(ends[rank]) for rank in sorted(ends)]
@@ -143,35 +144,41 @@ def plan(
     shared: bool = False,
     context: Context | None = None,
     mpi: bool = False,
+    loader: str | None = None,
 ) -> Plan:
-    """`job` is also given the `names` that lead to the class, and the `method`."""
-    chosen = runner.of(case)
+    """`job` is also given the `names` that lead to the class, and the `method`.
+
+    A `loader` is given for a class on one of PyTorch's bases, and imports it in the template. Such
+    a class keeps PyTorch's habits: its exit codes, its time limits, and no torchrun variables.
+    """
+    chosen, method = runner.of(case), case._testMethodName
     cls: Any = type(case)
     module, names = chosen.address(cls)
-    planned = planning.plan(
-        chosen.name(case),
-        module,
-        Call(job.entry, {**job.arguments, "names": names, "method": case._testMethodName}),
-        body,
-        case,
-        size=_world_size(case, default_size),
-        device=planning.hardware_of(case),
-        shares=cls if shared else None,  # the exact class, so that no subclass inherits ranks
-        context=context,
-        mpi=mpi,
-    )
-    expectation = planned.expectation
-    failure = expectation.failure
-    if failure is None and any(getattr(each, _EXPECTING, False) for each in (body, case)):
-        failure = ExpectedFailure("", covers_teardown=False)
-    expectation = replace(
-        expectation,
-        exit=expectation.exit or (None if shared else _exit_checks(case)),
-        failure=failure,
+    expects_failure = any(getattr(each, _EXPECTING, False) for each in (body, case))
+    expectation = Expectation(
+        exit=None if shared else _exit_checks(case),
+        failure=ExpectedFailure("", covers_teardown=False) if expects_failure else None,
+        skip_codes=planning.upstream_skip_codes() if loader else {},
         parent_attributes=collections.ChainMap[str, Any](*map(vars, (case, *cls.__mro__))),  # type: ignore[arg-type]
     )
     forget = functools.partial(_empty, job.arguments.get("file_name"))
-    return replace(planned, expectation=expectation, before_restart=forget, usual_seeds="same")
+    request = planning.Request(
+        chosen.name(case),
+        Call(loader, {"module": module}) if loader else module,
+        Call(job.entry, {**job.arguments, "names": names, "method": method}),
+        body,
+        case,
+        _world_size(case, default_size),
+        planning.hardware_of(case),
+        RankOptions(mpi, like_torchrun=not loader, before_restart=forget),
+        expectation,
+        shares=cls if shared else None,  # the exact class, so that no subclass inherits ranks
+        context=context,
+        usual_seeds="same",
+        usual_timeout=sys.modules[UPSTREAM].TIMEOUT_OVERRIDE.get(method) if loader else None,
+        is_method=True,
+    )
+    return chosen.plan(request)
 
 
 def _empty(store: str | None) -> None:

@@ -15,7 +15,6 @@ from typing import Any
 from rankwise._diagnosis import faults, words
 from rankwise._events.commands import Call, Context
 from rankwise._events.layout import NodeLayout
-from rankwise._frontends import planning
 from rankwise._frontends.launchers.launches import Launch, Passthrough
 from rankwise._frontends.launchers.pickling import Descriptor
 from rankwise._frontends.runner import RankFailure, Runner
@@ -154,15 +153,19 @@ def run(
         arguments,
         passthrough=Passthrough(chosen, agent.ranks_shown()),
         returns=True,
-        context=replace(context, environment=variables),
         imports=imports,
         forks=forks,
     )
     kept = leftovers.kept(chosen.notify) if agent.nodes > 1 else contextlib.nullcontext()
     with launch, kept as disks:
-        plan = planning.with_faults(launch.plan, None, agent.max_restarts)
-        timeout = plan.timeout or agent.timeout
-        plan = replace(plan, timeout=timeout, nodes=agent.nodes, restarts_any_failure=True)
-        plan = replace(plan, disks=disks, expectation=replace(plan.expectation, launched=True))
-        outcome = launch.run(plan.raising_crashes() if agent.raises else plan)
+        plan = launch.plan(
+            agent.nodes,
+            agent.max_restarts,
+            context=replace(context, environment=variables),
+            timeout=agent.timeout,
+            elastic=True,
+            raises=agent.raises,
+            disks=disks,
+        )
+        outcome = launch.run(plan)
         return outcome, launch.results() if outcome.verdict.outcome == "passed" else []

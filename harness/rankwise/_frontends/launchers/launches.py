@@ -9,24 +9,24 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import replace
 from multiprocessing import resource_sharer, util
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 from unittest import mock
 
 from rankwise import _settings
-from rankwise._diagnosis.expectation import ExpectedExit
+from rankwise._diagnosis.expectation import Expectation, ExpectedExit
 from rankwise._events.commands import Call, Context
 from rankwise._events.injection import PlannedFault
-from rankwise._frontends import planning, runner, running
+from rankwise._frontends import runner, running
 from rankwise._frontends.launchers import pickling
+from rankwise._frontends.planning import Request, Wishes
 from rankwise._frontends.runner import Runner
 from rankwise._launch.client import Handle, short_tmpdir
 from rankwise._settings import UsageError
 from rankwise._supervisor.logs import RankLog
 from rankwise._supervisor.observer import Observer
-from rankwise._supervisor.plan import Outcome, Plan
+from rankwise._supervisor.plan import Outcome, Plan, RankOptions
 
 __tracebackhide__ = __unittest = True
 T = TypeVar("T")
@@ -82,7 +82,6 @@ class Launch:
         *,
         passthrough: Passthrough | None = None,
         returns: bool = False,
-        context: Context | None = None,
         imports: Iterable[str] = (),
         forks: bool = False,
         daemon: bool | None = None,
@@ -99,9 +98,9 @@ class Launch:
         self._inherited: list[object] = []
         with mock.patch.object(tempfile, "tempdir", short_tmpdir()):
             util.get_temp_dir()  # where the socket will be by which ranks fetch descriptors
-        write_calls = functools.partial(self._write_calls, function, arguments, forks)
-        modules = write_calls()
-        steps = {"steps": tuple(map(chosen.importer, modules)), "optional": tuple(imports)}
+        self._size, self._forks = len(arguments), forks
+        self._rewrite = functools.partial(self._write_calls, function, arguments, forks)
+        steps = {"steps": tuple(map(chosen.importer, self._rewrite())), "optional": tuple(imports)}
         is_script = isinstance(function, Call)
         job = {
             "folder": str(self._folder),
@@ -111,31 +110,56 @@ class Launch:
             "start_method": "spawn" if passthrough and not (forks or is_script) else None,
             "daemon": daemon,
         }
-        name, body, owner = chosen.caller(function)
-        plan = planning.plan(
-            name,
-            Call(f"{JOBS}:load", steps),
-            Call(f"{JOBS}:call", job),
-            body,
-            owner,
-            size=len(arguments),
-            device=_settings.current().device,
-            context=context,
-        )
-        plan = chosen.complete_launch(plan)
-        self.plan = replace(
-            plan,
+        self._calls = Call(f"{JOBS}:load", steps), Call(f"{JOBS}:call", job)
+        self.name, self._body, self._owner = chosen.caller(function)
+
+    def plan(
+        self,
+        nodes: int | None,
+        restarts: int | None = None,
+        faults: Sequence[PlannedFault] | None = None,
+        *,
+        context: Context | None = None,
+        timeout: float | None = None,
+        elastic: bool = False,
+        raises: bool = False,
+        disks: str | None = None,
+    ) -> Plan:
+        """An `elastic` launch is torchrun's. One that `raises` does so when a planned fault ends a
+        rank, and the test goes on from that error.
+        """
+        foreign = self.observer is not None
+        options = RankOptions(
+            like_torchrun=elastic or not foreign,
             devices=1,  # the function chooses its own
-            launch=chosen.next_launch(owner),
-            before_restart=write_calls,
-            expectation=replace(plan.expectation, parent_judges=passthrough is None),
+            forks_runner=self._forks,
+            warns_like_parent=not foreign,
+            launch=self.runner.next_launch(self._owner),
+            disks=disks,
+            restarts_any_failure=elastic,
+            before_restart=self._rewrite,
         )
-        if passthrough is not None:
-            expectation = replace(plan.expectation, exit=ExpectedExit(frozenset([0])))
-            self.plan = replace(self.plan, expectation=expectation, warns_like_parent=False)
-            seeds = "inherited" if forks else "separate"
-            # Such code names its own nodes: to `spawn` and to one torchrun, there is one.
-            self.plan = replace(self.plan, forks_runner=forks, seeds=seeds, nodes=1)
+        expectation = Expectation(
+            exit=ExpectedExit(frozenset([0])) if foreign else None,
+            has_next_stage=raises,
+            parent_judges=not foreign,
+            launched=foreign,
+        )
+        seeds = "inherited" if self._forks else "separate" if foreign else None
+        request = Request(
+            self.name,
+            *self._calls,
+            self._body,
+            self._owner,
+            self._size,
+            _settings.current().device,
+            options,
+            expectation,
+            Wishes(seeds=seeds, nodes=nodes, restarts=restarts, faults=faults),
+            context=context,
+            usual_timeout=timeout,
+        )
+        return self.runner.plan(request)
 
     def _write_calls(
         self, function: Callable[..., object], arguments: Sequence[Sequence[object]], forks: bool
@@ -163,14 +187,14 @@ class Launch:
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def run(self, plan: Plan | None = None) -> Outcome:
-        return self.runner.launch(plan or self.plan, self.observer)
+    def run(self, plan: Plan) -> Outcome:
+        return self.runner.launch(plan, self.observer)
 
     def has_raised(self, rank: int) -> bool:
         return (self._folder / f"{rank}.raised").exists()
 
     def results(self) -> list[Any]:
-        return [self._result(rank) for rank in range(self.plan.size)]
+        return [self._result(rank) for rank in range(self._size)]
 
     def _result(self, rank: int) -> Any:
         path = self._folder / f"{rank}.result"
@@ -217,6 +241,5 @@ def spawn(
             "make that object inside the function"
         ) from error
     with launch:
-        plan = planning.with_faults(launch.plan, faults, restarts)
-        chosen.settle(plan.name, launch.run(replace(plan, nodes=nodes or plan.nodes)))
+        chosen.settle(launch.name, launch.run(launch.plan(nodes, restarts, faults)))
         return launch.results()
