@@ -88,7 +88,7 @@ class Rank:
         self.ended = self.code is not None
         return self.ended
 
-    def drain(self):
+    def drain(self, to_the_end=True):
         records, self.unread = self.unread, []
         return records
 

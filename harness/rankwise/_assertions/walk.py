@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import cmath
 import dataclasses
+import sys
 import unittest
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -49,6 +50,8 @@ def assert_equal(
     and the shards it holds, so every rank has to make the call for all values to be checked.
     """
     __tracebackhide__ = True
+    if rtol is None and atol is None and _identical(actual, expected):
+        return
     exact = exact_dtype, exact_device, exact_layout, exact_stride, exact_is_coalesced
     comparison = _Comparison(rtol, atol, equal_nan, *map(bool, exact))
     differences = comparison.run(actual, expected)
@@ -271,14 +274,14 @@ def _identical(actual: Any, expected: Any) -> bool:
 
     Worth asking first: ``assert_close`` imports DTensor, which costs a fresh rank about a second.
     """
-    import torch
-
+    if (torch := sys.modules.get("torch")) is None:
+        return False
     traits = [
         (tensor.dtype, tensor.device, tensor.shape, tensor.stride())
         for tensor in (actual, expected)
         if type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_quantized)
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
     ]
     try:
         return len(traits) == 2 and traits[0] == traits[1] and torch.equal(actual, expected)

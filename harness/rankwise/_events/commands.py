@@ -30,7 +30,9 @@ class Call(Record):
 
     def __call__(self, *first: object) -> Any:
         module, _, name = self.entry.partition(":")
-        return getattr(importlib.import_module(module), name)(*first, **self.arguments)
+        function = getattr(sys.modules.get(module), name, None)  # much quicker than an import
+        function = function or getattr(importlib.import_module(module), name)
+        return function(*first, **self.arguments)
 
 
 @dataclass(frozen=True)

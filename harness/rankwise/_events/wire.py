@@ -26,8 +26,8 @@ def _flatten(record: object) -> dict[str, Any]:
     return {"=": type(record).__name__, **vars(record)}
 
 
-def _freeze(value: Any) -> Any:
-    return tuple(map(_freeze, value)) if type(value) is list else value
+def _freeze(items: list[Any]) -> tuple[Any, ...]:
+    return tuple([_freeze(item) if type(item) is list else item for item in items])
 
 
 def _revive(fields: dict[str, Any]) -> Any:
@@ -35,7 +35,10 @@ def _revive(fields: dict[str, Any]) -> Any:
     name = fields.pop("=", None)
     if name is None:
         return fields
-    return _TYPES[name](**{key: _freeze(value) for key, value in fields.items()})
+    # Every field was sent. As in pickle, __init__ is left out: a frozen one is slow.
+    record = object.__new__(_TYPES[name])
+    vars(record).update({key: _freeze(v) if type(v) is list else v for key, v in fields.items()})
+    return record
 
 
 encode = json.JSONEncoder(default=_flatten, separators=(",", ":")).encode
@@ -73,11 +76,16 @@ class Channel:
             self._read(0)
         return self._inbox.popleft() if self._inbox else None
 
-    def drain(self) -> list[Any]:
-        """The records that have arrived, without waiting."""
+    def drain(self, to_the_end: bool = True) -> list[Any]:
+        """The records that have arrived, without waiting.
+
+        A caller that will poll the socket again need not read `to_the_end`, which saves a call.
+        """
         with contextlib.suppress(BlockingIOError):
             while not self.ended:
                 self._read(socket.MSG_DONTWAIT)
+                if not to_the_end:
+                    break
         records = list(self._inbox)
         self._inbox.clear()
         return records

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from rankwise._events.commands import Context
-from rankwise._launch import tree
 
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _LONGEST_TMPDIR = 48  # bytes; a socket's path has 107, and libraries add folders of their own
@@ -160,7 +159,10 @@ class Keeper(ForkClient):
 
     @property
     def alive(self) -> bool:
-        return tree.alive(self._process.pid)
+        """It is asked several times for each test, and /proc would take ten times as long."""
+        poll = select.poll()
+        poll.register(self._control, select.POLLRDHUP)
+        return not poll.poll(0)
 
     def with_short_tmpdir(self, context: Context) -> Context:
         """Another name for the same folder, if a socket's path would not fit beneath its own."""

@@ -54,7 +54,7 @@ def call(what: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) 
             raise UsageError(f"{what} never ran: a decorator only called it. {_CURE}")
     else:
         result = function(*args, **kwargs)
-    if _is_deferred(result):
+    if result is not None and _is_deferred(result):
         with contextlib.suppress(AttributeError):
             result.close()
         kind = type(result).__name__

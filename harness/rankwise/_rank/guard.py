@@ -1,6 +1,7 @@
 """Compares a continuous rank's process-wide state with what it was before the test."""
 
 import contextlib
+import functools
 import os
 import reprlib
 import sys
@@ -167,7 +168,9 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
         )
 
     def attribute(owner: object, name: str) -> State:
-        return State(lambda: getattr(owner, name), lambda value: setattr(owner, name, value))
+        return State(
+            functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+        )
 
     def autocast(kind: str) -> State:
         def restore(value: tuple[bool, Any]) -> None:
@@ -228,7 +231,8 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
 class Guard:
     def __init__(self, device: str) -> None:
         self._built_in = {**dict(_process_state()), **dict(_torch_state(device))}
-        self._baseline: dict[str, tuple[State, Any]] = {}
+        self._states: dict[str, State] = {}
+        self._baseline: dict[str, Any] = {}
 
     def begin(self) -> None:
         from rankwise._backends.symmetric import persistent
@@ -237,22 +241,27 @@ class Guard:
         persistent.retire(spared=persistent.alive())
         global _watching
         _watching = self
-        self._baseline = {}
-        for name, state in (*self._built_in.items(), *_registered.items()):
-            self.watch(name, state)
+        self._states = self._built_in | {
+            n: s for n, s in _registered.items() if n not in self._built_in
+        }
+        self._baseline = {name: state.read() for name, state in self._states.items()}
 
     def watch(self, name: str, state: State) -> None:
-        self._baseline.setdefault(name, (state, state.read()))
+        if self._states.setdefault(name, state) is state:
+            self.accept(name)
 
     def accept(self, name: str) -> None:
         """Take the present value of one piece of state as its baseline."""
-        state, _ = self._baseline[name]
-        self._baseline[name] = (state, state.read())
+        self._baseline[name] = self._states[name].read()
 
     def check(self) -> tuple[Change, ...]:
         """Put back what can be put back, and list what had changed."""
+        with contextlib.suppress(Exception):  # the loop below deals with what cannot be compared
+            if {name: state.read() for name, state in self._states.items()} == self._baseline:
+                return ()
         changes = []
-        for name, (state, before) in list(self._baseline.items()):
+        for name, before in list(self._baseline.items()):
+            state = self._states[name]
             if difference := _difference(state, before):
                 restored = False
                 if state.restore is not None:

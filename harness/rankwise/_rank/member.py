@@ -68,6 +68,8 @@ class Member:
         return torch.device("cpu") if kind == "cpu" else torch.device(kind, self.spec.local_rank)
 
     def enter(self, phase: Phase) -> None:
+        if phase == self.phase:
+            return
         self.phase = phase
         self._status.post_phase(phase)
         operation_log.tell(Moment.PHASE, phase)

@@ -230,7 +230,7 @@ class Loop:
             channel, handle = self._processes[rank].channel, self._processes[rank].handle
             ended = (ready is None or handle.fileno() in ready) and handle.poll()
             if ended or ready is None or channel.fileno() in ready:
-                for record in channel.drain():
+                for record in channel.drain(to_the_end=ended or ready is None):
                     self._take(record)
             if ended:
                 self._alive.remove(rank)

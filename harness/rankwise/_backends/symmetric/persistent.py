@@ -47,6 +47,8 @@ def allocate(
 
 def alive() -> list[int]:
     """The ids whose tensors can still be reached."""
+    if not _in_use:
+        return []
     if not all(use.storage.expired() for use in _in_use.values()):
         gc.collect()  # a caught exception often holds the test's variables in a cycle
     return sorted(alloc_id for alloc_id, use in _in_use.items() if not use.storage.expired())

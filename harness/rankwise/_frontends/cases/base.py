@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import shutil
 import sys
 import unittest
@@ -35,6 +36,12 @@ def _member(asked_for: str) -> "Member":
     if (found := member()) is None:
         raise AttributeError(f"{asked_for} exists only in a rank; setUp and tearDown run outside")
     return found
+
+
+def _remove(remove: Callable[[str], object], path: str) -> None:
+    """Most tests never make their file or folder, and asking is quicker than failing."""
+    if os.access(path, os.F_OK):
+        remove(path)
 
 
 class Default(Generic[T]):
@@ -77,7 +84,7 @@ class RankedTestCase(unittest.TestCase):
     def __init__(self, method_name: str = "runTest", methodName: str = "runTest") -> None:
         name = method_name if methodName == "runTest" else methodName
         super().__init__(name)
-        if (body := getattr(self, name, None)) is not None:
+        if not member() and (body := getattr(self, name, None)) is not None:
             setattr(self, name, methods.supervised(self, body, type(self)._plan))
 
     @functools.cached_property
@@ -91,21 +98,21 @@ class RankedTestCase(unittest.TestCase):
         path = runner.of(self).session.scratch_path("rendezvous")
         if not hasattr(self, "_rankwise_continuous"):  # PyTorch's isolated tests expect it to exist
             Path(path).touch()
-        self.addCleanup(Path(path).unlink, missing_ok=True)
+        self.addCleanup(_remove, os.unlink, path)
         return path
 
     @property
     def shared_dir(self) -> Path:
         """An empty folder for this test, the same in the parent and on all ranks."""
         found = member()
-        path: Path = found.kept["shared"] if found else Path(self._shared_path)
+        path = Path(found.kept["shared"] if found else self._shared_path)
         path.mkdir(exist_ok=True)
         return path
 
     @functools.cached_property
     def _shared_path(self) -> str:
         path = runner.of(self).session.scratch_path("shared")
-        self.addCleanup(shutil.rmtree, path, ignore_errors=True)
+        self.addCleanup(_remove, functools.partial(shutil.rmtree, ignore_errors=True), path)
         return path
 
     def setUpRank(self) -> None:

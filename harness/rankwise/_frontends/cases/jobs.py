@@ -5,7 +5,6 @@ import sys
 import unittest
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rankwise._frontends import inline, locate
@@ -39,7 +38,7 @@ def leave_class(member: Member, cls: Any) -> None:
 
 
 def isolated(member: Member, names: list[str], method: str, file_name: str, shared: str) -> None:
-    member.kept["shared"] = Path(shared)
+    member.kept["shared"] = shared
     cls = locate.find(names)
     enter_class(member, cls)
     member.at_quit(comms.stop_group)
@@ -64,7 +63,7 @@ def run_isolated(member: Member, case: Any, method: str) -> None:
 def continuous(
     member: Member, names: list[str], method: str, file_name: str, shared: str, rpc: bool
 ) -> None:
-    member.kept["shared"] = Path(shared)
+    member.kept["shared"] = shared
     cls, spec = locate.find(names), member.spec
     if cls not in member.kept:
         enter_class(member, cls)
