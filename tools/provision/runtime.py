@@ -6,11 +6,13 @@ unpacks it where nothing is installed, and the same files already `unpacked/`.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
 import shlex
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -134,6 +136,8 @@ def _from_environment(python: Path) -> tuple[Path, list[str]]:
             f"the environment in RANKWISE_TORCH lacks {missing}; "
             f"run `{python} -m pip install {missing}`"
         )
+    outside, outside_digest = _outside_dependencies(python, list(map(Path, found["paths"])))
+    digest = f"{found['digest']} {outside_digest}"
     absent = (
         f"rankwise: RANKWISE_TORCH's {python} is not visible here. The sandbox hides /tmp, and "
         "a pool needs the same path on each worker: move the environment, or name a wheel."
@@ -142,14 +146,46 @@ def _from_environment(python: Path) -> tuple[Path, list[str]]:
     def fill(tree: Path) -> None:
         (tree / "bin").mkdir(parents=True)
         (tree / "bin/python").write_text(
-            f"#!/bin/sh\n# Contents: {found['digest']}\npython={shlex.quote(str(python))}\n"
+            f"#!/bin/sh\n# Contents: {digest}\npython={shlex.quote(str(python))}\n"
             f'[ -x "$python" ] || {{ echo {shlex.quote(absent)} >&2; exit 1; }}\n'
             'PATH="${python%/*}:$PATH" exec "$python" "$@"\n'
         )
         (tree / "bin/python").chmod(0o755)
 
-    runtime = _build("external", [str(python), found["digest"]], fill, has_interpreter=False)
-    return runtime, found["paths"]
+    runtime = _build("external", [str(python), digest], fill, has_interpreter=False)
+    return runtime, [*found["paths"], *map(str, outside)]
+
+
+def _outside_dependencies(python: Path, code: list[Path]) -> tuple[list[Path], str]:
+    """Returns the paths outside an environment's packages that its code needs, and their digest.
+
+    Without these, Bazel would answer with a cached pass after an upgrade of a system's NCCL or of
+    a conda prefix's BLAS. conda's list of packages also stands for the libraries that are opened
+    only at run time, such as MKL's kernels, which `ldd` cannot see.
+    """
+    libraries = _linked_libraries(python, code)
+    prefixes = {python.parents[1], python.resolve().parents[1]}  # a venv, and the Python under it
+    records = sorted(filter(Path.is_dir, (prefix / "conda-meta" for prefix in prefixes)))
+    contents = [f"{library} {cache.file_digest(library)}" for library in libraries]
+    contents += [name for folder in records for name in sorted(os.listdir(folder))]
+    return [*libraries, *records], hashlib.sha256(os.fsencode("\n".join(contents))).hexdigest()
+
+
+def _linked_libraries(python: Path, code: list[Path]) -> list[Path]:
+    """Returns the shared libraries outside `code` that the interpreter or `code` is linked to."""
+    binaries = [python.resolve(), *(path for path in code if path.suffix == ".so")]
+    binaries += [file for path in code if path.is_dir() for file in path.rglob("*.so*")]
+    linked: set[Path] = set()
+    # A test on an accelerator inherits LD_LIBRARY_PATH, and a test on CPUs does not.
+    for search in {"", os.environ.get("LD_LIBRARY_PATH", "")}:
+        variables = os.environ | {"LD_LIBRARY_PATH": search}
+        # The exit code is ignored, since it is 1 if any of the files turns out to be no library.
+        listing = subprocess.run(["ldd", *binaries], env=variables, capture_output=True).stdout
+        linked.update(map(Path, re.findall(r" => (/.*) \(0x", os.fsdecode(listing))))
+    # The last part stays unresolved: an upgrade may only point libnccl.so.2 at another file.
+    linked = {path.parent.resolve() / path.name for path in linked}
+    inside = {path.resolve() for path in code}
+    return sorted(path for path in linked if inside.isdisjoint(path.parents))
 
 
 def _build(
