@@ -11,7 +11,7 @@ def hardware(
         variables = [],
         nodes = [],
         pool = ""):
-    """Declares a kind of hardware to Bazel. Its `rankwise.Hardware` says the rest.
+    """Declares a kind of hardware to Bazel. Python needs a `rankwise.Hardware` for it too.
 
     Args:
         name: The name of its `rankwise.Hardware`.
@@ -22,7 +22,7 @@ def hardware(
             the entry point already.
         deps: The labels of the Python libraries that each of its tests needs.
         variables: The environment variables that a local test inherits, such as its masks.
-        nodes: Paths that a machine with this hardware has. One that lacks any fetches no runtime.
+        nodes: Device nodes of this hardware. On a machine that lacks one, no runtime is fetched.
         pool: The pool that runs its tests. The default is its name.
 
     Returns:
@@ -70,7 +70,7 @@ def _check(function, name, torch, wheel):
         fail("{}(name = {}): name the torch of its tests in one of `torch` and `wheel`".format(function, repr(name)))
 
 def _from_anywhere(label):
-    """Returns a label of the main repository in a form that other repositories read alike."""
+    """Returns a label of the main repository in a form that means the same in any repository."""
     text = str(label)
     if text.startswith(":"):
         return "@//" + text
@@ -96,5 +96,5 @@ BUILT_IN = [
 
 HARDWARE = [kind["name"] for kind in BUILT_IN]
 
-# Every local test on an accelerator inherits these. Some hosts have no other way to the driver.
+# Every local test on an accelerator inherits these. Some hosts need LD_LIBRARY_PATH for the driver.
 MACHINE_VARIABLES = ["LD_LIBRARY_PATH", "RANKWISE_TEST_INVENTORY"]

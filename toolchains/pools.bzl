@@ -2,7 +2,7 @@
 
 load("@rankwise_hardware//:kinds.bzl", "KINDS")
 
-# The pool that runs each hardware's tests. Actions that are not tests run on cpu's.
+# The pool that runs each hardware's tests. Actions that are not tests run on the cpu pool.
 POOLS = {name: kind["pool"] for name, kind in KINDS.items()}
 
 # What the Remote Execution service calls each property. None leaves a property out.
@@ -16,7 +16,7 @@ PROPERTY_NAMES = {
     "pool": "pool",
 }
 
-# What the service wants on every action besides, such as an image.
+# Properties that the service needs on every action, such as a container image.
 FIXED_PROPERTIES = {}
 
 def build_properties():
@@ -24,7 +24,7 @@ def build_properties():
     return FIXED_PROPERTIES | _named("", {"pool": POOLS["cpu"]})
 
 def test_properties(hardware, world_size, pool = "", model = ""):
-    """Returns a target's `exec_properties`. Their prefix confines them to its test action."""
+    """Returns a target's `exec_properties`. The prefix `test.` keeps them off its other actions."""
     amount = "cpus" if hardware == "cpu" else "devices"
     return _named("test.", {"model": model, "pool": pool or POOLS[hardware], amount: str(world_size)})
 

@@ -7,7 +7,7 @@ RuntimeInfo = provider(
     fields = {
         "archive": "File: the .tar.zst.",
         "digest": "string: the archive's SHA-256, which names its unpacked copy.",
-        "override": "string: NAME=VALUE of the variable that chose it, if one did.",
+        "override": "string: the variable that chose this runtime, as NAME=VALUE, or else empty.",
         "zstd": "File: the program that decompresses it.",
     },
 )
@@ -39,7 +39,7 @@ def _current_runtime_impl(ctx):
     return [toolchain.runtime, DefaultInfo(runfiles = ctx.runfiles(transitive_files = toolchain.files))]
 
 current_runtime = rule(
-    doc = "The resolved toolchain as a target, so that a rule can do without it and fetch nothing.",
+    doc = "The resolved toolchain as a target, which a select() can drop so that it is not fetched.",
     implementation = _current_runtime_impl,
     toolchains = [_TOOLCHAIN_TYPE],
 )

@@ -1,4 +1,4 @@
-"""The `rankwise` command line as a Bazel executable."""
+"""Makes the `rankwise` command a Bazel executable, so that it runs without a pip install."""
 
 load("@rankwise_hardware//:kinds.bzl", "KINDS")
 load("//toolchains:runtime.bzl", "RuntimeInfo")
@@ -31,7 +31,7 @@ rankwise_command = rule(
             providers = [RuntimeInfo],
             cfg = to_hardware,
         ),
-        # So that a worker can serve an added kind of hardware.
+        # Without the vendors' plug-ins, `rankwise worker` could not serve their hardware.
         "_plugins": attr.label_list(
             default = depset([label for name in KINDS for label in plugin_labels(name)]).to_list(),
             allow_files = True,

@@ -1,4 +1,4 @@
-"""What a target needs to know about the kinds of hardware, rankwise's own and added ones."""
+"""Says what a target needs on its kind of hardware, and why it cannot run on this machine."""
 
 load("@rankwise_devices//:devices.bzl", "DEVICES")
 load("@rankwise_hardware//:kinds.bzl", "BUILDS", "KINDS")
@@ -20,7 +20,7 @@ def reserved_cpus(name, world_size):
     return max(world_size, DEVICES[name]["cpus"] * world_size // DEVICES[name]["count"])
 
 def shortage(name, need, is_locked):
-    """Returns why this machine cannot run a target, where that shows without a runtime.
+    """Returns why this machine cannot run a target, if that is known without fetching a runtime.
 
     Args:
         name: The kind of hardware.
@@ -28,7 +28,7 @@ def shortage(name, need, is_locked):
         is_locked: Whether its torch is the one that rankwise locks for the hardware.
 
     Returns:
-        The message of its failure, or nothing.
+        The message that the target fails with, or "" if nothing is known against it.
     """
     if name not in DEVICES:
         return ""
@@ -45,7 +45,7 @@ def why_not_simulated(name, torch_build):
         torch_build: The name of the target's build of torch.
 
     Returns:
-        The message of its failure, or nothing.
+        The message that the target fails with, or "" if nothing is known against it.
     """
     if name == "cpu":
         return ""

@@ -56,6 +56,6 @@ def write_launcher(ctx, runtime, roots, arguments, exports = {}):
         "import_roots": " ".join([quote(root) for root in path.to_list()]),
         "workspace": quote(ctx.workspace_name),
         "zstd": quote(runfiles_path(ctx, runtime.zstd)),
-        # Last, since it holds file names, which may look like the placeholders above.
+        # This comes last, or a file name that looks like a placeholder above would be replaced.
         "with_arguments": " ".join([quote(argument) for argument in arguments]),
     })

@@ -1,4 +1,4 @@
-"""The command that locks a suite's PyPI requirements."""
+"""The rule behind `SUITE_lock`, which pins a suite's PyPI requirements in rankwise.lock.json."""
 
 load(":launcher.bzl", "quote", "runfiles_path", "write_script")
 
@@ -18,7 +18,7 @@ requirements_lock = rule(
     attrs = {
         "requirements": attr.string_list(),
         "suite": attr.string(),
-        "torches": attr.string_list(doc = "The runtimes, as text so that none is fetched."),
+        "torches": attr.string_list(doc = "The runtimes. A label would make Bazel fetch each."),
         "_project": attr.label(default = Label("//:pyproject.toml"), allow_single_file = True),
         "_template": attr.label(default = Label(":provision.sh.tpl"), allow_single_file = True),
     },

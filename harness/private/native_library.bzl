@@ -4,7 +4,8 @@ load("//toolchains:runtime.bzl", "RuntimeInfo")
 
 visibility("//harness/...")
 
-# Each repository keeps its files unpacked beside the one file that stands for them.
+# The runtime and the compiler have thousands of files each, so the action declares only one file of
+# each as an input. The others are in `unpacked/`, beside that file in its repository.
 _COMPILE = """\
 set -eu
 runtime=$(dirname "$(readlink -f "$1")")/unpacked
@@ -23,8 +24,8 @@ def _native_library_impl(ctx):
         mnemonic = "RankwiseCompile",
         progress_message = "Compiling %{output}",
         use_default_shell_env = True,
-        # Only the machine that fetched them has the compiler and the runtime unpacked. Pools get
-        # the small result as an input, and it may still come from a remote cache.
+        # A pool's worker has no `unpacked/` folders, so the action runs on the machine that fetched
+        # them. Its result may still come from a remote cache, and reaches pools as a test's input.
         execution_requirements = {"no-remote-exec": "1"},
     )
     return [DefaultInfo(files = depset([library]), runfiles = ctx.runfiles([library]))]

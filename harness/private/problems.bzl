@@ -1,4 +1,4 @@
-"""What can be wrong with the arguments of `distributed_suite`."""
+"""Checks the arguments of `distributed_suite`, so that a mistake gets a message with its cure."""
 
 load("@rankwise_hardware//:kinds.bzl", "BUILDS", "KINDS")
 load(":rule.bzl", "SETTINGS")
@@ -25,7 +25,7 @@ def find_problem(given):
     )
 
 def model_request(text):
-    """Returns a `device_model` as workers read it."""
+    """Returns a `device_model` in the form that workers read: "SM90 or newer" becomes "sm90+"."""
     return text.strip().lower().replace(" or newer", "+")
 
 def _find_bad_requirement(requirements):

@@ -1,4 +1,4 @@
-"""Reads `py_library` dependencies."""
+"""Reads a dependency of a suite, which may be a `py_library` or a plain Python file."""
 
 load("@rankwise_python//:provider.bzl", "PY_INFO")
 

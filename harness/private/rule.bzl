@@ -1,4 +1,4 @@
-"""The test rule behind `distributed_suite`: one suite on one hardware."""
+"""The test rule behind `distributed_suite`: one suite on one kind of hardware and one torch."""
 
 load("@rankwise_hardware//:kinds.bzl", "KINDS")
 load("//toolchains:hardware.bzl", "DEFAULT_BUILD", "HARDWARE", "MACHINE_VARIABLES")
@@ -10,7 +10,7 @@ load(":py_info.bzl", "python_library")
 
 visibility("//harness/...")
 
-# The harness's settings that the rule owns, and the attribute that gives each.
+# The rule sets each of these variables from the named attribute, so a suite's `env` must not.
 SETTINGS = {
     "RANKWISE_DEVICE": "hardware",
     "RANKWISE_LAUNCHER": "launcher",
@@ -18,15 +18,15 @@ SETTINGS = {
     "RANKWISE_WORLD_SIZE": "world_size",
 }
 
-# The runtimes are for x86-64 Linux. Starlark cannot ask which system a platform has, only whether it
-# has a given one, and a platform that names none must be accepted.
+# The runtimes are for x86-64 Linux, but a platform that names no system must be accepted too.
+# Starlark can only ask whether a platform has a given constraint, so these are the ones to refuse.
 _FOREIGN = (
     ["os:" + name for name in "android freebsd ios netbsd none openbsd osx qnx wasi windows".split(" ")] +
     ["cpu:" + name for name in "aarch32 aarch64 armv7 mips64 ppc riscv32 riscv64 s390x wasm32 wasm64 x86_32".split(" ")]
 )
 
 def _refusal(ctx):
-    """Returns why the target can only fail, or nothing."""
+    """Returns the message that the target must fail with, or "" if its tests can run."""
     for foreign in ctx.attr._foreign:
         if ctx.target_platform_has_constraint(foreign[platform_common.ConstraintValueInfo]):
             return (
@@ -54,7 +54,7 @@ def _rerun_command(ctx):
     return " ".join([quote(word) for word in words])
 
 def _identity(ctx):
-    """However its script is started, a target never passes on other hardware than it names."""
+    """Returns variables that the launcher forces, so that --test_env cannot swap the hardware."""
     identity = {"RANKWISE_DEVICE": ctx.attr.hardware, "RANKWISE_SIMULATE": "1" if ctx.attr.simulated else "0"}
     if ctx.attr.device_model:
         identity["RANKWISE_DEVICE_MODEL"] = ctx.attr.device_model
@@ -63,7 +63,7 @@ def _identity(ctx):
     return identity
 
 def _installed_requirements(ctx):
-    """Returns a list of at most one folder."""
+    """Returns the folder with the suite's PyPI packages, in a list that is empty if it has none."""
     if not ctx.attr.requirements:
         return []
     installed = ctx.attr.installed[0][RequirementsInfo]
@@ -87,7 +87,7 @@ def _measured_files(ctx):
     return files
 
 def _inherited_variables(ctx):
-    # On a pool, the worker decides which devices a test gets. Simulated ones are on no machine.
+    # Only a test on this machine's own devices inherits its masks. On a pool, the worker sets them.
     if ctx.attr.hardware == "cpu" or ctx.attr.remote or ctx.attr.simulated:
         return []
     variables = MACHINE_VARIABLES + KINDS[ctx.attr.hardware]["variables"]
@@ -138,7 +138,7 @@ def _distributed_test_impl(ctx):
     roots = [ctx.workspace_name] + import_roots(ctx, libraries) + [folder.root for folder in folders]
     script = write_launcher(ctx, runtime, roots, arguments, _identity(ctx))
 
-    # With these, a bundle can install its runtime on another machine.
+    # A bundle stores these locks, so that `rankwise repro` can install the runtime elsewhere.
     locks = [lock for lock in ctx.files._locks if lock.basename in ("cpu.json", ctx.attr.hardware + ".json")]
     runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files._harness + locks, sources).merge_all([
         target[DefaultInfo].default_runfiles

@@ -138,14 +138,18 @@ def distributed_suite(
         )
 
 def _without_hardware(constraints, kind):
-    """A target has its own hardware, but Bazel would look for it on the command line and skip the target."""
+    """Drops the target's own hardware from the user's `target_compatible_with`.
+
+    Only the target's dependencies are configured for its hardware. The target itself has the flags
+    of the command line, so Bazel would find the constraint unmet and skip the target.
+    """
     if type(constraints) != "list":
         return constraints
     own = Label("//toolchains:" + kind)
     return [each for each in constraints if native.package_relative_label(each) != own]
 
 def _unless_lacking(lack, no_simulation, labels):
-    """A target that cannot run must not depend on a runtime, or Bazel would fetch it first."""
+    """Drops `labels` where the target cannot run, or Bazel would fetch a runtime only to fail."""
     return select({
         _IS_SIMULATED: [] if no_simulation else labels,
         _NEEDS_LOCAL_DEVICES: [] if lack else labels,

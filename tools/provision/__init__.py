@@ -1,6 +1,7 @@
 """Builds runtimes and the development environment from the locks in `third_party/locks`.
 
-It runs on the host's Python. The installer itself is part of the package, since pools need it too.
+This package runs on the host's Python, before anything is installed. The installer that it calls
+is `rankwise._provision`, because `rankwise pool up` needs that installer too.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""What Bazel's rules call."""
+"""The commands with which Bazel's rules install runtimes and requirements, and write locks."""
 
 from __future__ import annotations
 

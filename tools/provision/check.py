@@ -1,4 +1,4 @@
-"""The steps of `tools/check`."""
+"""The steps of `tools/check`. CONTRIBUTING.md says when to run each."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _PYTHON = [".", "bazelw", "tools/check", "tools/lock", "tools/python"]
 _SIMULATED = ["--config=sim", "--build_tag_filters=-cpu", "--test_tag_filters=-cpu"]
 # A suite reserves four CPUs, but its ranks mostly wait for each other.
 _SIDE_BY_SIDE = ["--local_resources=cpu=HOST_CPUS*4", "--local_test_jobs=HOST_CPUS"]
-# The tests of verdicts, adoption and simulation.
+# The `versions` step runs these files, which test verdicts, adoption and simulation.
 _ON_EVERY_TORCH = ("verdicts", "front_ends", "simulated_*")
 _MOST_WORKERS = 8  # each holds several copies of torch
 
@@ -57,7 +57,7 @@ _STEPS: dict[str, Callable[[], list[list[str]]]] = {
     "buildifier": _starlark,
     "bazel": lambda: [["./bazelw", "test", *_SIDE_BY_SIDE, "//..."]],
     "simulated": lambda: [["./bazelw", "test", "//suites/...", *_SIDE_BY_SIDE, *_SIMULATED]],
-    # Last, so that the log ends with pytest's count of the tests.
+    # This is the last of the usual steps, so that the log ends with pytest's count of the tests.
     "pytest": lambda: [_tool(*_pytest("-m", "not soak"))],
     "docs": lambda: [_tool("pytest", "-m", "docs")],
     "soak": lambda: [_tool(*_pytest("-m", "soak"))],
@@ -74,7 +74,7 @@ def main() -> None:
     steps = parser.parse_args().steps or usual
     if unknown := [step for step in steps if step not in _STEPS]:
         parser.error(f"unknown step {unknown[0]!r}; choose from {', '.join(_STEPS)}")
-    develop.environment()  # here, so that no test waits for it
+    develop.environment()  # installed first, so that no test spends its time limit on that
     failed, began = [], time.monotonic()
     for step in steps:
         cache.say(f"check {step}")

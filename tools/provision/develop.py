@@ -45,7 +45,11 @@ def activated(prefix: Path) -> dict[str, str]:
 
 
 def _adopt(program: Path, target: Path) -> None:
-    """Offers a program of the runtime; its Python scripts must start on our interpreter."""
+    """Puts a program of the runtime into the virtual environment's `bin`.
+
+    A Python script is copied, because a link would start it on the runtime's own interpreter,
+    which has neither the checkout nor the tools.
+    """
     if os.path.lexists(target) or not program.is_file():
         return
     with program.open("rb") as file:

@@ -22,7 +22,7 @@ from . import bootstrap, cache, install, locks
 
 # Raise this when the same lock should give another archive.
 _FORMAT = "2"
-# Stands where packages embed their prefix, so that the archive names no real directory.
+# Packages embed this as their prefix. A real directory would make each machine's archive differ.
 _NOWHERE = "/nonexistent/rankwise"
 _HERE = Path(__file__).parent
 _MPI = ("mpich", "libfabric", "libfabric1")
@@ -46,7 +46,7 @@ def locked(name: str) -> Path:
 
 
 def lock_names(wheels_too: bool = False) -> list[str]:
-    """The locks that hold a torch, and perhaps those that hold all but a wheel of it."""
+    """Names the locks that hold a torch. `wheels_too` adds those that a user's wheel completes."""
     names = []
     for path in sorted(locks.DIRECTORY.glob("*.json")):
         lock = locks.loads(path.read_bytes())
@@ -99,7 +99,7 @@ def keeping_mpi(tree: Path) -> Iterator[None]:
     ours = [name for each in records if each["name"] in _MPI for name in each["files"]]
     ours = [name for name in ours if os.path.lexists(tree / name)]
     with tempfile.TemporaryDirectory(dir=tree.parent) as aside:
-        # Moved, not copied: an installer may write through a link, into the shared package cache.
+        # The files are links into the shared package cache, which an installer could write through.
         for number, name in enumerate(ours):
             os.rename(tree / name, f"{aside}/{number}")
         yield
@@ -128,7 +128,11 @@ def _from_wheel(wheel: Path) -> Path:
 
 
 def _from_environment(python: Path) -> tuple[Path, list[str]]:
-    """An environment runs where it is, since editable installs and conda prefixes do not move."""
+    """Builds a runtime that is only a script, which starts the user's interpreter where it is.
+
+    Editable installs and conda prefixes cannot be moved into an archive. The script holds a digest
+    of the environment instead, so that Bazel runs the tests again when the environment changes.
+    """
     script = _HERE / "inside/fingerprint.py"
     found = json.loads(cache.run(f"inspecting {python}", python, "-IB", script, *_NEEDED))
     if missing := " ".join(_NEEDED[module] for module in found["missing"]):

@@ -13,7 +13,7 @@ import tomllib
 
 from . import bootstrap, cache, locks
 
-# The oldest system that the locks must run on. Fixed, so that the solver ignores this machine.
+# The oldest system that the locks must run on. Without it the solver would use this machine's.
 _SYSTEM = {"__glibc": "2.28", "__linux": "4.18", "__unix": "0"}
 
 

@@ -16,7 +16,7 @@ _VERSION = "import sys; print(*sys.version_info[:2], sep='.')"
 
 
 def lock(suite: str, wanted: list[str], torches: list[str], more: list[str], upgrade: bool) -> None:
-    """Solves for the Python of each runtime in `torches`, which are not fetched, and for `more`."""
+    """Locks `wanted` for the Python of each runtime in `torches`, and for the Pythons in `more`."""
     if "BUILD_WORKSPACE_DIRECTORY" not in os.environ:
         raise cache.ProvisionError(f"start this with `bazel run {suite}_lock`")
     path = Path(os.environ["BUILD_WORKSPACE_DIRECTORY"], requirements.LOCK)
@@ -62,7 +62,7 @@ def _version_of(python: Path) -> str:
 
 
 def install(path: Path, python: Path, destination: Path) -> dict[str, Any]:
-    """Returns what the rules need to know. A suite that is not locked for it gets no folder."""
+    """Installs the packages of each suite that is locked for `python`, and says where they are."""
     version, suites = _version_of(python), {}
     for suite, entry in requirements.load(path).items():
         folder = ""
@@ -71,7 +71,7 @@ def install(path: Path, python: Path, destination: Path) -> dict[str, Any]:
             folder = hashlib.sha256(pins.encode()).hexdigest()[:12]
             if not (destination / folder).exists():
                 requirements.install(wheels, python, destination / folder)
-                # Each would begin a Bazel package, and hide its neighbours.
+                # A wheel's BUILD file would begin a Bazel package, which glob() does not enter.
                 for name in ("BUILD", "BUILD.bazel"):
                     for found in filter(Path.is_file, (destination / folder).rglob(name)):
                         found.unlink()

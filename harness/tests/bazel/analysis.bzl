@@ -14,7 +14,8 @@ def _inspect_impl(target, ctx):
 
 _inspect = aspect(implementation = _inspect_impl)
 
-# On a pool no device is missing, and analysing an accelerator target would fetch its runtime.
+# Under --config=remote no device is missing, so analysing an accelerator target would fetch its
+# runtime. This transition keeps the tests local, whatever the command line says.
 _locally = analysis_test_transition(settings = {
     "//toolchains:remote": False,
     "//toolchains:simulate": False,

@@ -1,6 +1,7 @@
 """Usage: fingerprint.py MODULE... Describes this interpreter's environment as JSON.
 
-Prints which of the modules are missing, the paths that hold its code, and their digest.
+The JSON names the modules that are missing, the paths that hold the environment's code, and a
+digest of those paths. Bazel watches the paths, and the digest becomes part of each test's key.
 """
 
 from __future__ import annotations

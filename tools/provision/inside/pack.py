@@ -14,7 +14,8 @@ from pathlib import Path
 
 import zstandard
 
-# The shell runs the second line; Python reads it as a string.
+# A shebang cannot be relative. So the shell runs the second line, which starts the Python beside
+# the script, and Python reads that line as a string.
 _SHEBANG = b"""#!/bin/sh\n'''exec' "$(dirname "$(readlink -f "$0")")/python" "$0" "$@" #'''\n"""
 _INSTALLER_SHEBANG = re.compile(rb"#!/\S*/bin/python\S*\n|#!/bin/sh\n'''exec' .*\n' '''\n")
 _NEVER_IMPORTED = re.compile(r"/site-packages/(numpy|sympy|networkx|mpmath)/(.*/)?tests/")
@@ -76,7 +77,7 @@ def _compile(tree: Path) -> None:
 def _archive(tree: Path, archive: Path) -> None:
     def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
         if member.islnk():
-            # Which files share an inode depends on the installer's cache.
+            # Hard links become copies, since they depend on the state of the installer's cache.
             member.type, member.linkname = tarfile.REGTYPE, ""
             member.size = (tree / member.name).stat().st_size
         member.mode = 0o755 if member.isdir() or member.mode & 0o100 else 0o644
