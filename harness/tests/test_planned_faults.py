@@ -26,6 +26,11 @@ def test_verdict(run, test):
     driver.assert_verdict(run, test, VERDICTS[test])
 
 
+def test_a_survivor_that_had_to_be_ended_is_labelled(run):
+    case = run.cases["test_a_survivor_that_never_ends[ranks2]"]
+    assert "rank 0 was still running" in case.properties["rankwise_unchecked"]
+
+
 def test_faults_come_back_from_their_text():
     planned = (
         faults.kill(node=1, at='it\'s "odd", é', nth="each", attempt=2),

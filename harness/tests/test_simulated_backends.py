@@ -37,6 +37,12 @@ def test_verdict(runs, device, test, statement):
     driver.assert_verdict(runs(device), test, statement)
 
 
+def test_numpy_on_a_copy_that_is_under_way_is_labelled(runs):
+    cases = runs("cuda").cases
+    labelled = [name for name in cases if "NumPy" in str(cases[name].properties)]
+    assert labelled == ["test_numpy_is_given_a_copy[ranks3-False]"]
+
+
 @pytest.fixture(scope="module")
 def run_on_nodes(tmp_path_factory):
     options = "--rankwise-device=cuda", "--rankwise-simulate"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import os
-import re
 import signal
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +11,7 @@ from types import FrameType
 
 import pytest
 
+from .._bundles.sources import configuration_among_runfiles
 from .._formats.runlog import RecordWriter
 from .._hardware import MissingHardware, named, require_devices
 from .._hardware.leases import hold_devices
@@ -19,10 +19,6 @@ from .._hardware.models import require_model
 from .._settings import Settings
 from . import lcov, scratch
 from .plugin import BazelPlugin
-
-_OWN_CONFIGURATIONS = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
-_SHARED_CONFIGURATIONS = ("pyproject.toml", "tox.ini", "setup.cfg")  # with a section for pytest
-_SECTION = re.compile(rb"^\s*\[\s*(tool[.:])?pytest\b", re.MULTILINE)
 
 
 def run(writer: RecordWriter, settings: Settings, sources: list[str], arguments: list[str]) -> int:
@@ -46,26 +42,10 @@ def run(writer: RecordWriter, settings: Settings, sources: list[str], arguments:
         return int(pytest.main([*_options(sources), *sources, *arguments], plugins=[plugin]))
 
 
-def _configuration(sources: list[str]) -> str:
-    """The file that plain pytest would obey, if it is among the runfiles.
-
-    Left to search, pytest would climb out of the runfiles and obey a file that Bazel ignores.
-    """
-    common = Path(os.path.commonpath([os.path.dirname(source) for source in sources] or [""]))
-    for folder in (common, *common.parents):
-        for name in (*_OWN_CONFIGURATIONS, *_SHARED_CONFIGURATIONS):
-            path = folder / name
-            if path.is_file() and (
-                name in _OWN_CONFIGURATIONS or _SECTION.search(path.read_bytes())
-            ):
-                return str(path)
-    return next(filter(os.path.isfile, _SHARED_CONFIGURATIONS), os.devnull)
-
-
 def _options(sources: list[str]) -> list[str]:
-    configuration = _configuration(sources)
+    configuration = configuration_among_runfiles(Path(), sources) or os.devnull
     here = os.getcwd()
-    options = ["-p", "rankwise._plugin", "-p", "no:cacheprovider", "-c", configuration]
+    options = ["-p", "rankwise._plugin", "-p", "no:cacheprovider", "-c", str(configuration)]
     options += [f"--rootdir={here}", f"--confcutdir={here}", "-v", "-ra"]
     if temporary := os.environ.get("TEST_TMPDIR"):
         options.append(f"--basetemp={temporary}/pytest")

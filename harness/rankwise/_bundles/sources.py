@@ -16,7 +16,9 @@ from rankwise._provision import requirements
 
 _MOST_IN_FILE, _MOST_IN_ALL, _MOST_FILES = 16 << 20, 32 << 20, 5000
 _PACKAGE = Path(os.path.abspath(__file__)).parents[1]
-_CONFIGURATIONS = ("pytest.toml", "pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+_OWN_CONFIGURATIONS = ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")
+_SHARED_CONFIGURATIONS = ("pyproject.toml", "tox.ini", "setup.cfg")  # with a section for pytest
+_SECTION = re.compile(rb"^\s*\[\s*(tool[.:])?pytest\b", re.MULTILINE)
 _NEVER = {"__main__", "__mp_main__", "sitecustomize", "usercustomize", "torch", "torchgen"}
 _BYTECODE = re.compile(r"/__pycache__/([^/.]+)\.[^/]*\.pyc$")
 _LITERAL = re.compile(r"""["']([\w./-]{1,200}\.\w{1,12})["']""")
@@ -68,11 +70,27 @@ def _begin(
     return selection
 
 
+def configuration_among_runfiles(root: Path, sources: list[str]) -> Path | None:
+    """The file that plain pytest would obey, if it is among the runfiles.
+
+    Left to search, pytest would climb out of the runfiles and obey a file that Bazel ignores.
+    """
+    common = Path(os.path.commonpath([os.path.dirname(source) for source in sources] or [""]))
+    for folder in (common, *common.parents):
+        for name in (*_OWN_CONFIGURATIONS, *_SHARED_CONFIGURATIONS):
+            path = root / folder / name
+            if path.is_file() and (
+                name in _OWN_CONFIGURATIONS or _SECTION.search(path.read_bytes())
+            ):
+                return path
+    return next(filter(Path.is_file, (root / name for name in _SHARED_CONFIGURATIONS)), None)
+
+
 def of_runfiles(root: Path, file: Path, launcher: Path, since: float) -> Selection:
     """Everything but the runtime, rankwise itself, and what the tests wrote after `since`."""
     runfiles = root.parent
     imports = [Path(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    ini = next((root / name for name in _CONFIGURATIONS if (root / name).is_file()), None)
+    ini = configuration_among_runfiles(root, [os.path.relpath(file, root)])
     selection = _begin(runfiles, file, root, root, imports, ini)
     found = [
         path

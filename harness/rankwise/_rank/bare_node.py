@@ -18,7 +18,7 @@ _NOT_THE_CALLER = (__file__, questions.__file__)
 
 
 def _lack(what: str) -> None:
-    gaps.note(f"a node's own {what} (namespaces are forbidden here)")
+    gaps.not_simulated(f"a node's own {what} (namespaces are forbidden here)")
 
 
 def _asked(what: str) -> None:

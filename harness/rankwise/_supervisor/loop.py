@@ -177,7 +177,8 @@ class Loop:
                 if self._poller.terminated or self._trouble.at is None:
                     self._time_out(now)
                 elif self._trouble.as_planned:
-                    self._observer.notify(notices.unjudged(self._name, self._unfinished))
+                    late = "was still running long after the planned fault, and had to be ended"
+                    self._operations.world.unchecked(tuple(sorted(self._unfinished)), now, late)
                 return
             if now >= self._slow_at:
                 self._announce_slow(now)

@@ -18,10 +18,3 @@ def slow(
         f"waiting for {words.ranks(running)} in phase {active[min(running)].status().phase}"
         + (f"; {printable(likely)}" if likely else "")
     )
-
-
-def unjudged(name: str, survivors: set[int]) -> str:
-    return (
-        f"rankwise: in {printable(name)}, {words.ranks(survivors)} still ran long after the "
-        "planned fault, and had to be ended. What would have followed there is NOT CHECKED."
-    )

@@ -8,12 +8,13 @@ from dataclasses import replace
 from rankwise import _hardware
 from rankwise._diagnosis.faults import only
 from rankwise._events.commands import Call, Context
-from rankwise._events.findings import CheckFinding
+from rankwise._events.findings import Checked, CheckFinding
 from rankwise._events.injection import EACH, Injected
 from rankwise._launch import child
 from rankwise._launch.nodes.cluster import disk_of
 from rankwise._launch.process import Launcher, Recipe
 from rankwise._launch.registry import ProcessRegistry
+from rankwise._oplog.operation_log import UNCHECKED
 from rankwise._settings import Settings, UsageError, option, require_even
 from rankwise._supervisor import environment
 from rankwise._supervisor.attempt import Attempt
@@ -54,6 +55,7 @@ class Session:
     def _with_restarts(self, attempt: Attempt, observer: Observer) -> Outcome:
         hazards: tuple[CheckFinding, ...] = ()
         options, disks = attempt.plan.options, str(attempt.disks)
+        unchecked: list[Checked] = []  # what escaped the checks before a restart
         while True:
             outcome = self._run_once(attempt, observer)
             verdict, left = outcome.verdict, attempt.expectation.restarts_left
@@ -63,7 +65,10 @@ class Session:
                 options.restarts_any_failure and verdict.causes and outcome.first_bad_end()
             )
             if not left or outcome.interrupted or not (verdict.crashed or ended_badly):
-                return replace(outcome, verdict=replace(verdict, hazards=hazards))
+                events = (*unchecked, *outcome.events)
+                return replace(outcome, verdict=replace(verdict, hazards=hazards), events=events)
+            for each in only(Checked, outcome.events):
+                unchecked.append(Checked(tuple(f for f in each.findings if f.name == UNCHECKED)))
             if options.restarts_any_failure:
                 why = verdict.causes[0].summary if ended_badly else outcome.injected[-1]
                 self._observer.notify(f"{why}\nrankwise: restarting the ranks")

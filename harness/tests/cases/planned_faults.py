@@ -154,6 +154,15 @@ def test_survivors_may_go_down_in_their_own_ways(world):
     assert world.restarts == 1
 
 
+@rankwise.time_limit(4)
+@with_faults(faults.kill(rank=1, at="step"), restarts=1)
+def test_a_survivor_that_never_ends(world):
+    """passed"""
+    faults.step()
+    if world.restarts == 0:
+        time.sleep(60)
+
+
 @with_faults(faults.pause(rank=1, seconds=2.5))
 def test_a_pause_is_no_deadlock(world):
     """passed"""

@@ -165,3 +165,12 @@ def test_host_refills_the_source_of_a_copy(world, found):
     assert found == []
     staging[0].copy_(torch.zeros(4))
     assert found == ["stream-race"]
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_numpy_is_given_a_copy(world, waits):
+    """passed"""
+    copy = ones(world).to("cpu", non_blocking=True)
+    if waits:
+        torch.accelerator.synchronize()
+    assert copy.numpy().sum() == 2

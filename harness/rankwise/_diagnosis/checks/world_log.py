@@ -218,6 +218,10 @@ class WorldLog:
             call.signature, call.number = call.signature._replace(peer=source), number
             self._count(self._enter(call))
 
+    def unchecked(self, ranks: tuple[int, ...], at: float, text: str) -> None:
+        """Enter what only the supervisor knows to have escaped the checks."""
+        self._note(CheckFinding(UNCHECKED, ranks, at, text))
+
     def _note(self, found: CheckFinding) -> None:
         self._add(self._hazards, found)
 

@@ -41,6 +41,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_sync_debug_mode": (None, c_int),
     "watch": (None, _Report),
     "record_host_read": (None, c_void_p, c_char_p),
+    "is_being_copied": (c_bool, c_void_p),
     "record_access": (None, c_void_p, c_bool, c_char_p),
 }
 _callbacks: list[object] = []  # C holds only their addresses

@@ -9,6 +9,7 @@ import torch
 
 from rankwise import _patches
 from rankwise._backends.opaque import opaque
+from rankwise._oplog import operation_log
 from rankwise._simulator.core.gaps import not_simulated
 from rankwise._simulator.cpu_build.native import calls
 
@@ -83,9 +84,24 @@ def _noting_the_read(tolist: Callable[[torch.Tensor], Any]) -> Callable[[torch.T
     return noted
 
 
+def _noting_the_view(numpy: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's accesses cannot be seen. The program may still wait first, so this is no finding."""
+
+    @functools.wraps(numpy)
+    @opaque
+    def noted(self: torch.Tensor, **options: bool) -> Any:
+        with torch._C.DisableTorchFunction():
+            if calls().rankwise_is_being_copied(self._cdata):
+                operation_log.unchecked("gives NumPy memory that a non_blocking copy may still use")
+        return numpy(self, **options)
+
+    return noted
+
+
 def install(device_type: str) -> None:
     """torch derived its classes from placeholders, so it has to derive them again."""
     _patches.wrap("torch:Tensor.tolist", _noting_the_read)
+    _patches.wrap("torch:Tensor.numpy", _noting_the_view)
     _patches.put(f"torch._C:_{device_type.title()}StreamBase", StreamBase)
     _patches.put(f"torch._C:_{device_type.title()}EventBase", EventBase)
     module = importlib.reload(importlib.import_module(f"torch.{device_type}.streams"))

@@ -85,6 +85,17 @@ class Ordering {
     report(findings);
   }
 
+  // Whether a stream may still use these bytes of pinned memory.
+  bool is_in_use(const Touch& touch) {
+    std::lock_guard lock(mutex_);
+    for (const Trail& trail : touch.history->trails) {
+      for (const Access& earlier : trail.accesses) {
+        if (!over(earlier, host_) && earlier.bytes.meets(touch.access.bytes)) return true;
+      }
+    }
+    return false;
+  }
+
   void record_stream(History& history, c10::Stream stream) {
     if (!watching()) return;
     std::lock_guard lock(mutex_);

@@ -115,6 +115,13 @@ void rankwise_record_host_read(c10::TensorImpl* tensor, const char* what) {
   });
 }
 
+bool rankwise_is_being_copied(c10::TensorImpl* tensor) {
+  return ordering.watching() && for_python([&] {
+    auto touch = pinned_touch_of(tensor_at(tensor), false, "");
+    return touch && ordering.is_in_use(*touch);
+  });
+}
+
 void rankwise_record_access(c10::TensorImpl* tensor, bool write, const char* what) {
   static auto& names = *new std::set<std::string>;
   if (!ordering.watching()) return;
