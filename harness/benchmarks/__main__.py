@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from importlib import metadata
 
 from . import workloads
-from .workloads import ALL_REDUCE, BASES, EMPTY, run, source
+from .workloads import ALL_REDUCE, ASSERT_EQUAL, BASES, EMPTY, run, source
 
 Row = tuple[str, ...]
 
@@ -35,6 +35,11 @@ def _versus(work: str, theirs: float, ours: float) -> Row:
 def _per_test(text: str, *arguments: str) -> float:
     """The mean of all tests but the first and last, which start and end what the others share."""
     return statistics.mean(list(run(text, arguments).seconds.values())[1:-1])
+
+
+def _median_test(text: str) -> float:
+    """PyTorch's mean would be that of the few tests in which gloo's I/O thread spins for long."""
+    return statistics.median(run(text).seconds.values())
 
 
 def _in_turns(*measures: Callable[[], float]) -> list[float]:
@@ -109,10 +114,11 @@ def watch() -> Iterator[Row]:
 
 
 def continuous() -> Iterator[Row]:
-    for work, body in (("one `all_reduce`", ALL_REDUCE), ("empty", EMPTY)):
-        texts = [source(name, body, count=502, continuous=True) for name in BASES]
-        yield _versus(f"Continuous test, 4 ranks, {work}", *_in_turns(*_each(*texts)))
-    (alone,) = _in_turns(*_each(workloads.without_ranks(count=502)))
+    for work, body in (("one `all_reduce`, one `assertEqual`", ASSERT_EQUAL), ("empty", EMPTY)):
+        texts = [source(name, body, count=200, continuous=True) for name in BASES]
+        times = _in_turns(*(functools.partial(_median_test, text) for text in texts))
+        yield _versus(f"Continuous test, 4 ranks, {work}", *times)
+    (alone,) = _in_turns(functools.partial(_median_test, workloads.without_ranks(count=200)))
     yield "Its floor: an empty test with no ranks", "", _duration(alone), ""
 
 

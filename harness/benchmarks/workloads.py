@@ -25,6 +25,11 @@ ALL_REDUCE = """
         dist.all_reduce(total)
         assert total.tolist() == [self.world_size] * 4
 """
+ASSERT_EQUAL = """
+        total = torch.ones(4)
+        dist.all_reduce(total)
+        self.assertEqual(total, torch.full((4,), 4.0))
+"""
 EMPTY = """
         pass
 """
