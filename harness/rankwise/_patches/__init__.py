@@ -7,9 +7,10 @@ has, or no longer calls, raises `StalePatch`: carrying on without the patch coul
 import contextlib
 import fnmatch
 import functools
-import importlib
+import importlib.util
 import inspect
 import os
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,12 +37,6 @@ def _find_first(paths: list[str]) -> Any:
     return _find(paths[-1])
 
 
-def _split(target: str) -> tuple[str, str]:
-    module, _, inside = target.partition(":")
-    owner, _, name = inside.rpartition(".")
-    return (f"{module}:{owner}" if owner else module), name
-
-
 def _declared(owner: str, name: str) -> Patch:
     for patch in PATCHES:
         if patch.owner == owner and any(fnmatch.fnmatchcase(name, each) for each in patch.names):
@@ -56,7 +51,7 @@ def _names_in(code: types.CodeType) -> Iterator[object]:
 
 
 def _fault(patch: Patch, name: str) -> str | None:
-    """Why a patch of `name` would not take hold."""
+    """Why a patch of `name` would not take hold, or None if it would."""
     try:
         owner = _find(patch.owner)
         caller = patch.caller and inspect.unwrap(_find_first(patch.caller.split(" or ")))
@@ -72,41 +67,47 @@ def _fault(patch: Patch, name: str) -> str | None:
 
 
 def _describe(patch: Patch, fault: str) -> str:
+    library = patch.package.lstrip("_")
     return (
-        f"rankwise cannot {patch.purpose} with this version of {patch.library}: {fault}. "
-        f"Install a {patch.library} that rankwise supports, or upgrade rankwise"
+        f"rankwise cannot {patch.purpose} with this version of {library}: {fault}. "
+        f"Install a {library} that rankwise supports, or upgrade rankwise"
     )
 
 
-def _checked(target: str) -> tuple[Patch, Any, str]:
-    owner, name = _split(target)
+def _checked(target: str) -> tuple[Any, str]:
+    """The module or class that holds the target, and the target's name in it."""
+    owner, name = re.split(r"[:.](?=\w+$)", target)
     patch = _declared(owner, name)
     if fault := _fault(patch, name):
         raise StalePatch(_describe(patch, fault))
-    return patch, _find(owner), name
+    return _find(owner), name
 
 
 def get(target: str) -> Any:
     """The private object itself. None only where the table says that a release may lack it."""
-    _, owner, name = _checked(target)
+    owner, name = _checked(target)
     return getattr(owner, name, None)
 
 
 def put(target: str, value: object, on: object = None) -> None:
     """Replace the target, or supply it. With `on`, an instance of its class, for that one alone."""
-    _, owner, name = _checked(target)
+    owner, name = _checked(target)
     setattr(owner if on is None else on, name, value)
 
 
 def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
-    """Replace the target with `wrapper(original)`. A spelling of another release is left out."""
-    _, owner, name = _checked(target)
+    """Replace the target with `wrapper(original)`, unless only other releases have that name."""
+    owner, name = _checked(target)
     if hasattr(owner, name):
         setattr(owner, name, wrapper(inspect.getattr_static(owner, name)))
 
 
 def divert(target: str, ours: Callable[..., Any]) -> None:
-    """Have a function call `ours(original, ...)`, under every name that it was imported by."""
+    """Have a function call `ours(original, ...)`, under every name that it was imported by.
+
+    The function's code is swapped in place. Replacing the module's attribute would miss every file
+    that has already run `from module import function`.
+    """
     function = get(target)
     parts = function.__code__, function.__globals__, None, function.__defaults__
     original = types.FunctionType(*parts)
@@ -126,6 +127,8 @@ def stale() -> Iterator[str]:
     from unittest import mock
 
     for patch in PATCHES:
+        if not importlib.util.find_spec(patch.package):  # a plugin that this user does not have
+            continue
         with mock.patch.dict(os.environ, patch.needs):
             faults = dict.fromkeys(_fault(patch, name) for name in patch.names)
         yield from (_describe(patch, fault) for fault in faults if fault)

@@ -1,4 +1,9 @@
-"""Every private API of torch, pytest and their companions that rankwise replaces or relies on."""
+"""Every private API of torch, pytest and pytest's plugins that rankwise replaces or relies on.
+
+`rankwise doctor` checks each entry against the installed libraries, so an upgrade that breaks one
+is named. `tests/test_private_apis.py` fails if the source uses a private name of pytest's, or of a
+plugin's, that is missing here.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -16,8 +21,8 @@ class Patch(NamedTuple):
     needs: tuple[tuple[str, str], ...] = ()  # variables without which the owner does not import
 
     @property
-    def library(self) -> str:
-        return self.owner.partition(":")[0].partition(".")[0].lstrip("_")
+    def package(self) -> str:
+        return self.owner.partition(":")[0].partition(".")[0]
 
 
 _C10D = "torch.distributed.distributed_c10d"
@@ -44,11 +49,14 @@ _FLAT = (  # torch 2.13 renamed the calls on one flat tensor
 )
 _BACKEND_SUITE = "torch.testing._internal.distributed.distributed_test"
 _BACKEND_VARIABLES = (("BACKEND", "gloo"), ("WORLD_SIZE", "2"))
+_IN_RANKS, _AGAIN = "run pytest in its ranks", "run a test again"
+_FIXTURES, _SHOW = "share fixtures with its ranks", "show a rank's failure"
+_MANAGER, _CASE = "_pytest.config:PytestPluginManager", "_pytest.unittest:TestCaseFunction"
 
 
-def _attributes(owner: str, *names: str) -> Patch:
-    """Attributes of an instance of pytest's, which its `__init__` must still set."""
-    return Patch(owner, names, "repeat the run in its ranks", "none", f"{owner}.__init__")
+def _set_by(method: str, purpose: str, *names: str) -> Patch:
+    """Attributes of an instance. Its class lacks them, so we check that `method` still has them."""
+    return Patch(method.rpartition(".")[0], names, purpose, "none", caller=method)
 
 
 PATCHES = (
@@ -110,13 +118,84 @@ PATCHES = (
         ("rendezvous", "_new_process_group_helper"),
         "collect a suite that is written for torchrun",
     ),
-    # pytest in the ranks.
+    # A copy of pytest's configuration and session, in templates and ranks.
+    Patch("_pytest.config", ("_prepareconfig", "parse_warning_filter"), _IN_RANKS),
+    Patch("_pytest.config:Config", ("_do_configure", "get_terminal_writer"), _IN_RANKS),
+    Patch(_MANAGER, ("_loadconftestmodules",), _IN_RANKS),
+    _set_by(f"{_MANAGER}.__init__", _IN_RANKS, "_confcutdir", "_noconftest", "_conftest_plugins"),
+    _set_by(f"{_MANAGER}.__init__", _IN_RANKS, "rewrite_hook"),
+    Patch("_pytest.assertion", ("pytest_runtest_protocol",), _IN_RANKS),
+    Patch("_pytest.assertion.rewrite", ("AssertionRewritingHook",), _IN_RANKS),
+    _set_by("_pytest.assertion.rewrite:AssertionRewritingHook.__init__", _IN_RANKS, "fnpats"),
+    Patch("_pytest.python", ("importtestmodule",), _IN_RANKS),
+    Patch("_pytest.main:Session", ("from_config", "genitems"), _IN_RANKS),
+    Patch("_pytest.fixtures", ("pytest_sessionstart",), _IN_RANKS),
+    Patch("_pytest.runner", ("pytest_sessionstart",), _IN_RANKS),
+    Patch("_pytest.terminal", ("pytest_configure",), _IN_RANKS),
+    _set_by("_pytest.terminal:TerminalReporter.__init__", _IN_RANKS, "_session"),
+    _set_by("_pytest._io:TerminalWriter.__init__", _IN_RANKS, "_file"),
+    # Fixtures.
+    _set_by("_pytest.python:Function.__init__", _FIXTURES, "_fixtureinfo"),
+    _set_by("_pytest.python:Function._initrequest", _FIXTURES, "_request", "funcargs"),
+    Patch("_pytest.python:Function", ("_initrequest",), _FIXTURES),
+    Patch(
+        "_pytest.fixtures:FuncFixtureInfo",
+        ("argnames", "name2fixturedefs", "prune_dependency_tree"),
+        _FIXTURES,
+    ),
+    _set_by("_pytest.fixtures:FixtureRequest.__init__", _FIXTURES, "_fixture_defs"),
+    _set_by("_pytest.fixtures:FixtureDef.__init__", _FIXTURES, "argnames", "cached_result", "func"),
+    Patch("_pytest.fixtures:FixtureDef", ("cache_key", "finish"), _FIXTURES),
+    _set_by("_pytest.tmpdir:TempPathFactory.__init__", _FIXTURES, "_given_basetemp"),
+    Patch(
+        "_pytest.config:Config",
+        ("_tmp_path_factory",),
+        _FIXTURES,
+        "none",
+        caller="_pytest.tmpdir:pytest_configure",
+    ),
+    # Outcomes, the terminal and JUnit.
     Patch("_pytest.skipping", ("xfailed_key",), "read an xfail mark"),
-    _attributes("_pytest.config:PytestPluginManager", "_confcutdir", "_noconftest"),
-    _attributes("_pytest.assertion.rewrite:AssertionRewritingHook", "fnpats"),
-    _attributes("_pytest._io:TerminalWriter", "_file"),
-    _attributes("_pytest.terminal:TerminalReporter", "_session"),
-    _attributes("_pytest.tmpdir:TempPathFactory", "_given_basetemp"),
+    _set_by("_pytest.outcomes:Skipped.__init__", "pass on a rank's skip", "_use_item_location"),
+    Patch(_CASE, ("addExpectedFailure", "addFailure"), "judge an expectedFailure"),
+    Patch("_pytest._code.code", ("ExceptionRepr", "ReprExceptionInfo", "ReprTraceback"), _SHOW),
+    Patch("_pytest._code.code", ("ReprEntryNative", "ReprFileLocation"), _SHOW),
+    Patch("_pytest._code.code:ExceptionRepr", ("addsection",), _SHOW),
+    Patch("_pytest.fixtures:FixtureLookupError", ("formatrepr",), _SHOW),
+    _set_by("_pytest.fixtures:FixtureLookupErrorRepr.__init__", _SHOW, "errorstring"),
+    Patch(
+        "_pytest.capture:CaptureManager",
+        ("is_globally_capturing", "suspend", "resume"),
+        "write to the terminal during a test",
+    ),
+    Patch("_pytest.junitxml:LogXML", ("add_global_property",), "label a JUnit file"),
+    _set_by("_pytest.junitxml:LogXML.__init__", "cut secrets from a JUnit file", "logfile"),
+    # Repeats and retries.
+    Patch("_pytest.runner", ("runtestprotocol",), _AGAIN),
+    Patch("_pytest.runner:SetupState", ("teardown_exact",), _AGAIN),
+    Patch(
+        "_pytest.main:Session",
+        ("_setupstate",),
+        _AGAIN,
+        "none",
+        caller="_pytest.runner:pytest_sessionstart",
+    ),
+    _set_by("_pytest.nodes:Item.add_report_section", _AGAIN, "_report_sections"),
+    _set_by(f"{_CASE}._addexcinfo", _AGAIN, "_excinfo"),
+    # Other plugins of pytest. Each is checked only where it is installed.
+    Patch(
+        "hypothesis",
+        ("is_hypothesis_test", "_hypothesis_internal_use_settings"),
+        "run Hypothesis's examples on ranks",
+        "none",
+        caller="hypothesis.core:given",  # which sets both on the test function
+    ),
+    Patch("_hypothesis_pytestplugin", ("pytest_sessionstart",), _IN_RANKS),
+    Patch("pytest_check.check_log", ("get_xfailed_failure",), "see a soft assertion", "none"),
+    _set_by("xdist.workermanage:WorkerController.__init__", "work with xdist", "workerinput"),
+    _set_by(
+        "xdist.workermanage:WorkerController.process_from_remote", "work with xdist", "workeroutput"
+    ),
     # The operation log and the deadlock probe.
     Patch("torch:ops.c10d", ("*",), _TRACE, "none"),  # whichever the installed torch has
     Patch("torch:ops._c10d_functional", ("wait_tensor", "wait_tensors"), _TRACE, "any"),
@@ -184,16 +263,6 @@ PATCHES = (
             "torch.distributed.rpc.internal": ("_run_function",),
         }.items()
     ),
-    # Repeats, retries and JUnit.
-    Patch("_pytest.runner", ("runtestprotocol",), "run a test again"),
-    Patch("_pytest.runner:SetupState", ("teardown_exact",), "retry a test on fresh ranks"),
-    *(
-        Patch(owner, (name,), "run a test again", "none", caller=f"{owner}.{method}")
-        for owner, name, method in (
-            ("_pytest.nodes:Item", "_report_sections", "add_report_section"),
-            ("_pytest.unittest:TestCaseFunction", "_excinfo", "_addexcinfo"),
-        )
-    ),
     # MPI and symmetric memory.
     Patch(_C10D, ("ProcessGroupMPI",), "supply MPI", "none", _MAKES_MPI),
     Patch(_C10D, ("is_mpi_available",), "supply MPI", caller=_MAKES_MPI),
@@ -235,8 +304,7 @@ PATCHES = (
     Patch("torch.xpu", ("_get_device_properties", "_device_count_zes"), _SIMULATE, "none"),
     Patch("torch.cuda.graphs", ("_cuda_isCurrentStreamCapturing",), _SIMULATE),
     Patch("torch.xpu.graphs", ("_xpu_isCurrentStreamCapturing",), _SIMULATE, "none"),
-    Patch("torch.backends.cudnn", ("is_acceptable",), _SIMULATE),
-    Patch("torch.backends.cudnn", ("version",), _SIMULATE),
+    Patch("torch.backends.cudnn", ("is_acceptable", "version"), _SIMULATE),
     Patch("torch.nested._internal.sdpa", ("_select_sdp_backend",), _SIMULATE),
     Patch("torch.cuda.nvtx", ("_nvtx",), _SIMULATE),
     Patch("torch.version", ("cuda", "xpu"), _SIMULATE),
@@ -254,14 +322,6 @@ PATCHES = (
     Patch("torch.cuda", ("_get_pynvml_handler", "_compile_kernel"), _SIMULATE),
     Patch("torch.xpu", ("_import_pyzes",), _SIMULATE, "none"),
     Patch("torch._C", ("_gds_*",), _SIMULATE, "none"),
-    Patch(
-        "torch.cuda.nccl",
-        (
-            *("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"),
-            *("unique_id", "init_rank"),
-        ),
-        _SIMULATE,
-    ),
     # Simulated backends.
     *(
         Patch(owner, ("ProcessGroupNCCL", "ProcessGroupXCCL"), "simulate a backend", "none")
