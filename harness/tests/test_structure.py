@@ -1,17 +1,19 @@
 """Rules for the package as a whole, checked on its source."""
 
 import ast
+import dataclasses
 import graphlib
 import importlib.util
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from importlib import metadata
 from pathlib import Path
 
 import driver
 
 import rankwise
+from rankwise._events.wire import Record
 
 PACKAGE = Path(rankwise.__file__).parent
 FILES = {
@@ -45,6 +47,64 @@ def test_no_files_import_each_other_in_a_circle():
     graph = {name: {each for each in imports_of(name) if each in FILES} for name in FILES}
     assert "rankwise._bazel.session" in graph["rankwise._bazel.monitor"]  # a local, relative one
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_each_import_of_our_own_names_a_module_that_exists():
+    """An import inside a function fails only when it runs, and mypy ignores a missing module."""
+    ours = [(n, each) for n in FILES for each in imports_of(n) if each.startswith("rankwise.")]
+    assert [(name, each) for name, each in ours if each not in FILES] == []
+
+
+def test_each_module_says_what_it_is_for():
+    assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
+
+
+def test_no_folder_holds_more_than_16_modules():
+    sizes = Counter(path.parent for path in FILES.values() if path.stem != "__init__")
+    assert {str(folder): size for folder, size in sizes.items() if size > 16} == {}
+
+
+def in_events():
+    """Each global of `_events` that is not one of Python's own, by its module and name."""
+    modules = [importlib.import_module(n) for n in FILES if n.startswith("rankwise._events.")]
+    return {
+        f"{module.__name__.rpartition('.')[2]}.{name}": value
+        for module in modules
+        for name, value in vars(module).items()
+        if not name.startswith("__")
+    }
+
+
+def test_events_are_frozen_records():
+    records = {
+        each
+        for each in in_events().values()
+        if isinstance(each, type) and issubclass(each, Record) and each is not Record
+    }
+    assert len(records) > 30 and all(map(dataclasses.is_dataclass, records))
+    # One is made for every call of a collective, and a frozen dataclass is slow to make.
+    assert {each.__name__ for each in records if not each.__dataclass_params__.frozen} == {
+        "Operation"
+    }
+
+
+def test_events_have_no_state():
+    """A table such as ERRORS is a plain dict, so this looks for code that could change one."""
+    changers = {"add", "append", "clear", "discard", "extend", "insert", "pop", "popitem", "remove"}
+    changers |= {"setdefault", "update"}
+    known, changed = in_events(), set()
+    for name in (name for name in TREES if name.startswith("rankwise._events.")):
+        module = name.rpartition(".")[2]
+        for node in ast.walk(TREES[name]):
+            assert not isinstance(node, ast.Global), name
+            is_written = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+            if isinstance(node, ast.Subscript | ast.Attribute) and (
+                is_written or getattr(node, "attr", "") in changers
+            ):
+                changed.add(f"{module}.{ast.unparse(node.value)}")
+    empty = {name for name, value in known.items() if value in ([], {}, set())}
+    # Each record's class enters itself there as it is defined, so that the wire can decode it.
+    assert (changed & known.keys()) | empty == {"wire._TYPES"}
 
 
 def test_each_class_name_has_one_meaning():

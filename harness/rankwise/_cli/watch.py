@@ -14,7 +14,7 @@ from rankwise._bundles.opened import is_installed
 from rankwise._cli import _runs
 from rankwise._watch import changes
 from rankwise._watch.one_run import Needs
-from rankwise._watch.uses import Reruns
+from rankwise._watch.uses import RerunPolicy
 from rankwise._watch.warm import WarmProcess
 
 _RERUNS = "RANKWISE_WATCH_RERUNS"  # carries their count across a new start
@@ -55,14 +55,14 @@ def _settle(warm: WarmProcess, saves: changes.Saves, needs: Needs) -> set[str]:
     return changed | needs.overtaken_by | {p for p in unused if not warm.uses.is_written(p)}
 
 
-def _conclude(reruns: Reruns, changed: set[str]) -> tuple[set[str], set[str]]:
+def _conclude(reruns: RerunPolicy, changed: set[str]) -> tuple[set[str], set[str]]:
     reasons, presumed = reruns.conclude(changed)
     if presumed:
         _say(f"{_some(presumed)} changed during each run; taking that for the tests' own doing")
     return reasons, presumed
 
 
-def _watch(warm: WarmProcess, saves: changes.Saves, reruns: Reruns) -> str | None:
+def _watch(warm: WarmProcess, saves: changes.Saves, reruns: RerunPolicy) -> str | None:
     """Until the warm process is outdated, and then why it is. None if pytest cannot start."""
     installed = [entry for entry in sys.path if entry and is_installed(f"{entry}/")]
     warm.uses.hold("modules", installed)
@@ -96,7 +96,7 @@ def _watch(warm: WarmProcess, saves: changes.Saves, reruns: Reruns) -> str | Non
 
 def run(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    reruns = Reruns(int(os.environ.pop(_RERUNS, 0)))
+    reruns = RerunPolicy(int(os.environ.pop(_RERUNS, 0)))
     warm = WarmProcess(lambda plugin: _runs.pytest(options.words, plugin), reruns)
     with contextlib.closing(warm.registry), contextlib.closing(changes.Saves()) as saves:
         why = _watch(warm, saves, reruns)

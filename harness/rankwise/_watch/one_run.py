@@ -45,7 +45,7 @@ class Tracking:
     saved_meanwhile: Callable[[], set[str]]
 
 
-class Watched:
+class WatchPlugin:
     """The plugin of a run."""
 
     def __init__(

@@ -82,7 +82,7 @@ class Uses:
         os.truncate(self._log, 0)
 
 
-class Reruns:
+class RerunPolicy:
     """Tells a save during a run from a write by the tests that Python did not see.
 
     torch.save and subprocesses write unseen. To rerun for their files would never end, so a file

@@ -23,8 +23,8 @@ from rankwise._launch.process import Process, Readable
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._supervisor import session
 from rankwise._watch import noting
-from rankwise._watch.one_run import Needs, Tracking, Watched
-from rankwise._watch.uses import Reruns, Uses
+from rankwise._watch.one_run import Needs, Tracking, WatchPlugin
+from rankwise._watch.uses import RerunPolicy, Uses
 
 _NEVER_WARM = ("mpi4py", "__main__", "__mp_main__")  # importing mpi4py starts MPI
 _NOT_IN_ROOTS = ("rankwise.", "torch.testing._internal")  # torch's reads variables as it loads
@@ -35,7 +35,7 @@ def _wait(source: Readable, _: Process) -> None:
 
 
 class WarmProcess:
-    def __init__(self, run_pytest: Callable[[object], int], reruns: Reruns) -> None:
+    def __init__(self, run_pytest: Callable[[object], int], reruns: RerunPolicy) -> None:
         self.registry = ProcessRegistry(print)
         self._run_pytest = run_pytest
         self._failed: set[str] = set()
@@ -77,7 +77,7 @@ class WarmProcess:
                 for stream in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
             warmed = (self._context, imports.variables_read()) if self._context else None
-            plugin = Watched(self.registry, self._tracking, self._failed, warmed, only_collects)
+            plugin = WatchPlugin(self.registry, self._tracking, self._failed, warmed, only_collects)
             imports.disown()
             plugin.needs.code = self._run_pytest(plugin)
             atexit._run_exitfuncs()
