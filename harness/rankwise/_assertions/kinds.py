@@ -4,18 +4,16 @@ Types from torch and numpy are looked up in ``sys.modules``: nobody can hold an 
 whose module was never imported, so plain Python values are compared without loading either.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_TENSOR = ("torch:Tensor",)
-_ARRAY = ("numpy:ndarray",)
-_SHARDED = ("torch.distributed._shard.sharded_tensor:ShardedTensorBase",)
-_DTENSOR = ("torch.distributed.tensor:DTensor",)
+_TENSOR = "torch:Tensor"
+_ARRAY = "numpy:ndarray"
+_SHARDED = "torch.distributed._shard.sharded_tensor:ShardedTensorBase"
+_DTENSOR = "torch.distributed.tensor:DTensor"
 _TORCH_SEQUENCES = (
     "torch.nn:Sequential",
     "torch.nn:ModuleList",
@@ -46,7 +44,7 @@ def unpack(value: Any) -> Any:
     """Turn what ``assert_close`` cannot take into a tensor or a sequence."""
     if _is(value, _ARRAY) and value.dtype.name not in _TORCH_DTYPE_NAMES:
         return value.tolist()
-    if _is(value, ("torch:Tensor", "torch:TypedStorage")):
+    if _is(value, _TENSOR, "torch:TypedStorage"):
         import torch
 
         if isinstance(value, torch.TypedStorage):
@@ -75,7 +73,7 @@ def item(value: Any, path: str) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def _is(value: object, names: tuple[str, ...]) -> bool:
+def _is(value: object, *names: str) -> bool:
     for name in names:
         module, _, attribute = name.partition(":")
         if isinstance(value, getattr(sys.modules.get(module), attribute, ())):
@@ -84,23 +82,23 @@ def _is(value: object, names: tuple[str, ...]) -> bool:
 
 
 def is_tensor_like(value: object) -> bool:
-    return _is(value, _TENSOR + _ARRAY)
+    return _is(value, _TENSOR, _ARRAY)
 
 
 def is_number(value: object) -> bool:
-    if _is(value, ("numpy:number", "numpy:bool_")):
-        return not _is(value, ("numpy:timedelta64",))
+    if _is(value, "numpy:number", "numpy:bool_"):
+        return not _is(value, "numpy:timedelta64")
     return isinstance(value, int | float | complex)
 
 
 def is_sequence(value: object) -> bool:
     return (isinstance(value, Sequence) and not isinstance(value, str)) or _is(
-        value, _TORCH_SEQUENCES
+        value, *_TORCH_SEQUENCES
     )
 
 
 def is_mapping(value: object) -> bool:
-    return isinstance(value, Mapping) or _is(value, _TORCH_MAPPINGS)
+    return isinstance(value, Mapping) or _is(value, *_TORCH_MAPPINGS)
 
 
 def fields(value: Any) -> list[str]:
@@ -131,4 +129,4 @@ def is_dtensor(value: object) -> bool:
 
 
 def is_bool(value: object) -> bool:
-    return isinstance(value, bool) or _is(value, ("numpy:bool_",))
+    return isinstance(value, bool) or _is(value, "numpy:bool_")

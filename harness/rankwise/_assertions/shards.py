@@ -1,7 +1,5 @@
 """A ShardedTensor and a plain tensor seen alike, as boxes of one global tensor."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from rankwise._assertions import kinds
@@ -12,7 +10,7 @@ class Box(NamedTuple):
     sizes: tuple[int, ...]
 
     @classmethod
-    def of(cls, shard_metadata: Any) -> Box:
+    def of(cls, shard_metadata: Any) -> "Box":
         return cls(tuple(shard_metadata.shard_offsets), tuple(shard_metadata.shard_sizes))
 
     def slices(self) -> tuple[slice, ...]:
@@ -31,7 +29,7 @@ class Pieces:
         if self.is_sharded:
             metadata = tensor.metadata()
             self.size, self.dtype = tuple(metadata.size), metadata.tensor_properties.dtype
-            self._local = {Box.of(shard.metadata): shard.tensor for shard in tensor.local_shards()}
+            self.local = {Box.of(shard.metadata): shard.tensor for shard in tensor.local_shards()}
             self._check_local_shards()
         else:
             self.size, self.dtype = tuple(tensor.shape), tensor.dtype
@@ -41,15 +39,12 @@ class Pieces:
         shards = sorted(self._tensor.metadata().shards_metadata, key=Box.of)
         return [f"{Box.of(shard)} on {_owner(shard.placement, devices)}" for shard in shards]
 
-    def local_boxes(self) -> list[Box]:
-        return list(self._local)
-
     def part(self, box: Box) -> Any:
         if not self.is_sharded:
             return self._tensor[box.slices()]
-        if box not in self._local:
+        if box not in self.local:
             raise ValueError(f"Only one of the ShardedTensors holds {box} on this rank")
-        return self._local[box]
+        return self.local[box]
 
     def _check_local_shards(self) -> None:
         """Refuse a tensor that has lost a shard: what is left of it would compare equal."""
@@ -60,10 +55,10 @@ class Pieces:
         here = {Box.of(s) for s in shards if s.placement and s.placement.rank() == rank}
         # torch has no public way to ask whether a placement by worker name means this process.
         maybe_here = {Box.of(s) for s in shards if not s.placement or s.placement.rank() is None}
-        if rank >= 0 and not here <= self._local.keys() <= here | maybe_here:
+        if rank >= 0 and not here <= self.local.keys() <= here | maybe_here:
             raise ValueError(
                 f"The ShardedTensor's metadata places {sorted(map(str, here))} on rank {rank}, "
-                f"but its local shards are {sorted(map(str, self._local))}"
+                f"but its local shards are {sorted(map(str, self.local))}"
             )
 
 

@@ -8,8 +8,6 @@ A difference is a value that the walk yields, never an exception. So inputs that
 raise through both assertions, and cannot be mistaken for "not equal".
 """
 
-from __future__ import annotations
-
 import cmath
 import dataclasses
 import unittest
@@ -26,58 +24,27 @@ _SHOWN_CHARACTERS = 200
 _FLOAT_RTOL, _FLOAT_ATOL = 1.3e-6, 1e-5
 
 
-def assert_equal(
-    actual: object,
-    expected: object,
-    msg: Message = None,
-    *,
-    rtol: float | None = None,
-    atol: float | None = None,
-    equal_nan: bool = True,
-    exact_dtype: bool | None = True,
-    exact_device: bool | None = False,
-    exact_layout: bool | None = False,
-    exact_stride: bool | None = False,
-    exact_is_coalesced: bool | None = False,
-) -> None:
+def assert_equal(actual: object, expected: object, msg: Message = None, **options: Any) -> None:
     """Raise ``AssertionError``, naming the path to each difference, unless the values match.
 
-    Give both ``rtol`` and ``atol``, or neither for the dtype's defaults. A string ``msg`` is added
-    to the generated message; a callable receives that message and returns its replacement.
+    The options are the fields of `_Comparison`. A string ``msg`` is added to the generated
+    message; a callable receives that message and returns its replacement.
 
     No collective is issued. For a ShardedTensor or a DTensor each rank judges the global metadata
     and the shards it holds, so every rank has to make the call for all values to be checked.
     """
     __tracebackhide__ = True
-    exact = exact_dtype, exact_device, exact_layout, exact_stride, exact_is_coalesced
-    comparison = _Comparison(rtol, atol, equal_nan, *map(bool, exact))
-    differences = comparison.run(actual, expected)
-    if differences:
+    if differences := _Comparison(**options).run(actual, expected):
         lines = [str(difference) for difference in differences[:_SHOWN_DIFFERENCES]]
         if len(differences) > _SHOWN_DIFFERENCES:
             lines.append(f"... and {len(differences) - _SHOWN_DIFFERENCES} more")
         raise AssertionError(_with_message("\n".join(lines), msg))
 
 
-def assert_not_equal(
-    actual: object,
-    expected: object,
-    msg: Message = None,
-    *,
-    rtol: float | None = None,
-    atol: float | None = None,
-    equal_nan: bool = True,
-    exact_dtype: bool | None = True,
-    exact_device: bool | None = False,
-    exact_layout: bool | None = False,
-    exact_stride: bool | None = False,
-    exact_is_coalesced: bool | None = False,
-) -> None:
+def assert_not_equal(actual: object, expected: object, msg: Message = None, **options: Any) -> None:
     """Raise ``AssertionError`` if `assert_equal` would pass on this rank with the same options."""
     __tracebackhide__ = True
-    exact = exact_dtype, exact_device, exact_layout, exact_stride, exact_is_coalesced
-    comparison = _Comparison(rtol, atol, equal_nan, *map(bool, exact))
-    if not comparison.run(actual, expected):
+    if not _Comparison(**options).run(actual, expected):
         generated = f"Expected a difference, but {_show(actual)} equals {_show(expected)}"
         raise AssertionError(_with_message(generated, msg))
 
@@ -95,14 +62,16 @@ _Found = Iterator[_Mismatch]
 
 @dataclasses.dataclass(frozen=True)
 class _Comparison:
-    rtol: float | None
-    atol: float | None
-    equal_nan: bool
-    exact_dtype: bool
-    exact_device: bool
-    exact_layout: bool
-    exact_stride: bool
-    exact_is_coalesced: bool
+    """PyTorch's options. Give both tolerances, or neither for the dtype's defaults."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    equal_nan: bool = True
+    exact_dtype: bool = True
+    exact_device: bool = False
+    exact_layout: bool = False
+    exact_stride: bool = False
+    exact_is_coalesced: bool = False
 
     def __post_init__(self) -> None:
         given = f"got rtol={self.rtol}, atol={self.atol}"
@@ -250,7 +219,7 @@ class _Comparison:
             found += _objects(next(layouts), next(layouts), f"{path}.metadata()")
         yield from found
         if not found:
-            for box in (left if left.is_sharded else right).local_boxes():
+            for box in (left if left.is_sharded else right).local:
                 yield from self.tensors(left.part(box), right.part(box), f"{path}{box}")
 
 

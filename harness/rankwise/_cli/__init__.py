@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from rankwise._hardware import MissingHardware
+from rankwise._hardware import MissingHardware, UnknownHardware
 from rankwise._settings import UsageError
 
 _COMMANDS = {
@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.chdir(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     try:
         return int(module.run(options))
-    except (UsageError, MissingHardware) as error:
+    except (UsageError, MissingHardware, UnknownHardware) as error:
         print(f"rankwise {arguments[0]}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -8,7 +8,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from rankwise._pool import config, control, summary
+from rankwise._pool import config, control, endpoint, summary
 from rankwise._provision import cache
 from rankwise._settings import UsageError
 
@@ -60,8 +60,8 @@ def _up(directory: Path, options: argparse.Namespace) -> int:
     if status["endpoint"] != f"grpc://{config.DEFAULT_ADDRESS}":
         flags = [f"--remote_executor={status['endpoint']}"]
         if tls := status["config"]["tls"]:
-            names = ("tls_certificate", "tls_client_certificate", "tls_client_key")
-            flags += [f"--{n}={tls}/{f}" for n, f in zip(names, config.CLIENT_FILES, strict=True)]
+            files = zip(endpoint.TLS_FLAGS, config.CLIENT_FILES, strict=True)
+            flags += [f"--{flag}={tls}/{file}" for flag, file in files]
         print("\nFor user.bazelrc:", *(f"build:remote {shlex.quote(f)}" for f in flags), sep="\n")
     return 0
 

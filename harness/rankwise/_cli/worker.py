@@ -52,8 +52,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         python = programs.installed_python()
         # The worker takes over this process, so that signals reach it directly.
-        command = programs.module_command(python, "worker.main", worker.dumps())
-        os.execve(python, command, programs.environment())
+        os.execve(python, programs.command_for(python, worker), programs.environment())
     except (cache.ProvisionError, OSError) as error:
         raise UsageError(str(error)) from error
 

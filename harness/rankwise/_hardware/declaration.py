@@ -1,7 +1,5 @@
 """What rankwise needs to know about a kind of hardware."""
 
-from __future__ import annotations
-
 import importlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The devices that this process may use, found without a driver, and the refusal of too few."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

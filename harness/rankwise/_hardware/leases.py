@@ -3,9 +3,8 @@
 A lease is a set of file locks, so it ends with its process, however that process ends.
 """
 
-from __future__ import annotations
-
 import fcntl
+import functools
 import hashlib
 import os
 import sys
@@ -32,14 +31,11 @@ def hold_devices(kind: str, need: int) -> Iterator[None]:
     if not hardware.is_accelerator or os.environ.get(LEASED) == kind:
         yield
         return
-    announced = False
 
+    @functools.cache  # so that it is said once
     def announce() -> None:
-        nonlocal announced
-        if not announced:
-            announced = True
-            message = f"rankwise: waiting for {need} {kind} devices that other tests hold"
-            print(message, file=sys.stderr, flush=True)
+        message = f"rankwise: waiting for {need} {kind} devices that other tests hold"
+        print(message, file=sys.stderr, flush=True)
 
     with lease(kind, need, announce) as entries:
         changed = (*hardware.masks, LEASED)

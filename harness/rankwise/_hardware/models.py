@@ -1,7 +1,5 @@
 """Whether devices are of the model, or have the capability, that a suite asks for."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Sequence

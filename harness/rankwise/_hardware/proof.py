@@ -1,7 +1,5 @@
 """Proves that this torch can use a kind of hardware, and keeps this process fit to fork."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Iterator

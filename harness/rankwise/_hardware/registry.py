@@ -1,7 +1,5 @@
 """The declared kinds of hardware: rankwise's own, and those that installed packages add."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Mapping

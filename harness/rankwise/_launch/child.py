@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import sys
 import traceback
@@ -102,9 +101,7 @@ def _describe(error: BaseException | None, known: int) -> Loaded:
 
 def _preload(request: Request) -> Any:
     with imports.watched():
-        for name in request["modules"]:
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
+        imports.attempt(request["modules"])
     imports.set_aside()
     gc.freeze()
     return wire.encode(_describe(None, len(sys.modules)))

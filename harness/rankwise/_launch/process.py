@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from rankwise._events import wire
 from rankwise._events.commands import Call, Context
-from rankwise._events.wire import Channel
 from rankwise._launch import tree
-from rankwise._launch.client import ForkClient, Handle
+from rankwise._launch.client import ForkClient, Handle, Keeper
 from rankwise._oplog import status_page
 
 STACK_SIGNAL = signal.SIGRTMIN + 7  # makes a rank write its Python stacks, GIL or no GIL
@@ -35,7 +35,7 @@ class Process:
     """A rank or a template. Its files are named `stem` plus an extension."""
 
     handle: Handle
-    channel: Channel
+    channel: wire.Channel
     stem: str
     context: Context  # what it was last told of the parent
     server: ForkClient
@@ -64,6 +64,14 @@ class Process:
         for extension in ("log", "log.shown", "status", "stack", "ring"):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(f"{self.stem}.{extension}")
+
+
+def fork_rank(server: ForkClient, keeper: Keeper, context: Context) -> Process:
+    """Have a fork server whose imports saw `context` start one rank."""
+    channel, far = wire.pair()
+    stem = keeper.path("rank")
+    handle = server.ask("spawn", [far], role="rank", stem=stem, log=f"{stem}.log")
+    return Process(handle, channel, stem, context, server)
 
 
 class Readable(Protocol):

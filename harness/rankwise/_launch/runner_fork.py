@@ -15,7 +15,7 @@ from rankwise._launch import tree
 from rankwise._launch.client import ForkClient, Keeper, datagram_pair
 from rankwise._launch.fork_server import ForkServer
 from rankwise._launch.importing import imports
-from rankwise._launch.process import Process, Recipe, Waiter
+from rankwise._launch.process import Process, Recipe, Waiter, fork_rank
 
 
 class RunnerFork:
@@ -50,13 +50,7 @@ class RunnerFork:
             self._recipe.serve(wire.attach(fds[0]), request["stem"], None, True)
 
     def start(self, contexts: Sequence[Context], wait: Waiter) -> list[Process]:
-        return [self._fork_rank() for _ in contexts]
-
-    def _fork_rank(self) -> Process:
-        channel, far = wire.pair()
-        stem = self._keeper.path("rank")
-        handle = self._client.ask("spawn", [far], stem=stem, log=f"{stem}.log")
-        return Process(handle, channel, stem, self._context, self._client)
+        return [fork_rank(self._client, self._keeper, self._context) for _ in contexts]
 
     def prepare(self, imported: Collection[str] = ()) -> None:
         """The next launch will fork the runner as it is then."""

@@ -14,7 +14,7 @@ from rankwise._launch import tree
 from rankwise._launch.child import Load, Loaded, Reading
 from rankwise._launch.client import ForkClient, Handle, Keeper, datagram_pair, python
 from rankwise._launch.importing.imports import EVERY_VARIABLE, NODE
-from rankwise._launch.process import Process, Recipe, Waiter
+from rankwise._launch.process import Process, Recipe, Waiter, fork_rank
 
 # Reads from Python are observed. These are the variables that native code reads, unseen, while it
 # loads.
@@ -135,10 +135,7 @@ class Template(ForkClient):
 
     def fork_rank(self) -> Process:
         self.spent |= self.single_use
-        channel, far = wire.pair()
-        stem = self._keeper.path("rank")
-        handle = self.ask("spawn", [far], role="rank", stem=stem, log=f"{stem}.log")
-        return Process(handle, channel, stem, self.process.context, self)
+        return fork_rank(self, self._keeper, self.process.context)
 
     def retire(self) -> None:
         """End it, giving it a moment to remove what its imports made."""

@@ -143,13 +143,11 @@ def end_descendants(reap: Callable[[], None], spared: Collection[int] = ()) -> N
     start = time.monotonic()
     # A process in uninterruptible sleep, as in a hung driver, outlasts even KILL: give up then.
     while (pids := _descendants(spared)) and time.monotonic() < start + 10 * GRACE:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                if time.monotonic() > start + GRACE:
-                    os.kill(pid, signal.SIGKILL)
-                elif pid not in warned:
-                    warned.add(pid)
-                    os.kill(pid, signal.SIGTERM)
+        if time.monotonic() > start + GRACE:
+            signal_all(pids, signal.SIGKILL)
+        else:
+            signal_all([pid for pid in pids if pid not in warned], signal.SIGTERM)
+            warned.update(pids)
         time.sleep(0.002)  # grandchildren send no SIGCHLD to wait on
         reap()
     for pid in warned:

@@ -2,10 +2,9 @@
 
 import fcntl
 import ipaddress
-import json
 import os
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankwise._hardware import count_devices, named, names
@@ -25,9 +24,6 @@ class PoolConfig:
     cache_size: int = 20 << 30
     workers: list[str] = field(default_factory=list)
 
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
-
 
 @dataclass(frozen=True)
 class WorkerConfig:
@@ -38,9 +34,6 @@ class WorkerConfig:
     directory: str | None = None
     tls: str | None = None
     mounts: list[str] = field(default_factory=list)
-
-    def dumps(self) -> str:
-        return json.dumps(asdict(self))
 
 
 def split_address(text: str) -> tuple[str, int]:
@@ -71,10 +64,7 @@ def hardware_here() -> list[str]:
 
 
 def require_hardware(kind: str) -> None:
-    try:
-        hardware = named(kind)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
+    hardware = named(kind)
     if kind not in hardware_here():
         mask = describe_masks(hardware)
         raise UsageError(
@@ -104,11 +94,11 @@ def prepare_directory(directory: Path, role: str) -> None:
     directory.chmod(0o700)
 
 
-def try_lock(path: Path, kind: int = fcntl.LOCK_EX) -> int | None:
+def try_lock(path: Path) -> int | None:
     """Returns a descriptor that holds the lock, or None if another process does."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         os.close(descriptor)
         return None

@@ -38,7 +38,8 @@ def up(directory: Path, config: PoolConfig) -> Status:
         if server is None:
             server = _start_unless_running(directory, python, config)
         elif server.poll() is not None:
-            raise UsageError(f"the pool did not start:\n{_tail(log)}\nThe logs are in {log.parent}")
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+            raise UsageError(f"the pool did not start:\n{tail}\nThe logs are in {log.parent}")
         if (found := status(directory)) and found["ready"]:
             return found
         time.sleep(_POLL_SECONDS)
@@ -110,7 +111,7 @@ def _start_unless_running(
             (directory / LOG).unlink(missing_ok=True)
             with (directory / LOG).open("a") as log:
                 server = subprocess.Popen(
-                    programs.module_command(python, "server.main", config.dumps()),
+                    programs.command_for(python, config),
                     cwd=directory,
                     env=programs.environment(),
                     stdin=subprocess.DEVNULL,
@@ -123,7 +124,3 @@ def _start_unless_running(
             return server
         finally:
             os.close(lock)
-
-
-def _tail(log: Path) -> str:
-    return "\n".join(log.read_text(errors="replace").splitlines()[-20:])

@@ -3,8 +3,6 @@
 bazelw runs this on the host's Python.
 """
 
-from __future__ import annotations
-
 import shlex
 import socket
 import ssl
@@ -18,8 +16,8 @@ from rankwise._provision import cache
 from .properties import COMMIT_WORKFLOW
 
 _COMMANDS = {"build", "coverage", "run", "test"}
-_TLS = ("tls_certificate", "tls_client_certificate", "tls_client_key")
-_FLAGS = ("remote_executor", *_TLS)
+TLS_FLAGS = ("tls_certificate", "tls_client_certificate", "tls_client_key")
+_FLAGS = ("remote_executor", *TLS_FLAGS)
 # An HTTP/2 server answers this with its settings, and a TLS server by hanging up.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _SECONDS = 8
@@ -63,7 +61,7 @@ def find_fault(flags: Mapping[str, str], workspace: Path) -> tuple[str, str] | N
     copy = "Copy ca.crt, client.crt and client.key from the server's --tls directory"
     copy += ", and name them in user.bazelrc as `rankwise pool up` prints."
     if not url.startswith("grpc://"):
-        authority, certificate, key = (flags.get(name) for name in _TLS)
+        authority, certificate, key = (flags.get(name) for name in TLS_FLAGS)
         try:
             context = ssl.create_default_context(cafile=authority and workspace / authority)
             if certificate:

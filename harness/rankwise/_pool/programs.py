@@ -1,10 +1,12 @@
 """Finds and starts the programs of the locked `pool` environment."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import sysconfig
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from rankwise import _hardware
 from rankwise._hardware.builtin import BUILT_IN
 from rankwise._provision import install
 from rankwise._settings import UsageError
+
+from .config import PoolConfig, WorkerConfig
 
 _ENTER = str(Path(__file__).resolve().with_name("enter.py"))
 _HARDWARE_PATH = "RANKWISE_HARDWARE_PATH"
@@ -22,8 +26,10 @@ def installed_python() -> str:
     return str(install.environment("pool") / "bin/python")
 
 
-def module_command(python: str, module: str, config: str) -> list[str]:
-    return [python, "-I", _ENTER, "module", module, config]
+def command_for(python: str, config: PoolConfig | WorkerConfig) -> list[str]:
+    """The command that runs a server or a worker with this configuration."""
+    module = "server.main" if isinstance(config, PoolConfig) else "worker.main"
+    return [python, "-I", _ENTER, "module", module, json.dumps(asdict(config))]
 
 
 def environment() -> dict[str, str]:
@@ -53,6 +59,19 @@ def path(name: str) -> str:
     return f"{sys.prefix}/bin/{name}"
 
 
+def store_command(socket: str, limit: int, *options: str) -> list[str]:
+    """buildbox-casd, which is the server's cache and each worker's local copy of it."""
+    return [
+        path("buildbox-casd"),
+        f"--bind=unix:{short(socket)}",
+        f"--quota-high={limit}",
+        "--reserved=256M",
+        "--shutdown-deadline=2",
+        *options,
+        os.path.abspath("store"),
+    ]
+
+
 def start(
     command: list[str], last_signal: int = signal.SIGKILL, **options: Any
 ) -> "subprocess.Popen[bytes]":
@@ -69,10 +88,10 @@ def not_as_root(command: list[str]) -> list[str]:
     return [sys.executable, "-IS", _ENTER, "demote", *command] if os.geteuid() == 0 else command
 
 
-def stop(process: "subprocess.Popen[bytes]", number: int, seconds: float = 10) -> None:
+def stop(process: "subprocess.Popen[bytes]", number: int) -> None:
     process.send_signal(number)
     try:
-        process.wait(seconds)
+        process.wait(10)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from typing import Any, get_type_hints
 
 from rankwise._hardware import models
 
@@ -45,9 +46,14 @@ class Need:
             raise ValueError(f"the execution property model={model!r} must be like h100 or sm90+")
         return cls(properties.get("pool", "cpu"), model=model, **counts)
 
+    @classmethod
+    def of(cls, platform: Any) -> "Need":
+        """From the Platform message of the Remote Execution API."""
+        return cls.parse({entry.name: entry.value for entry in platform.properties})
+
     def __str__(self) -> str:
         noun = f"{self.model} device".strip()
-        return f"{self.pool}, {count(self.devices, noun)}" if self.devices else self.pool
+        return f"{self.pool}, {counted(self.devices, noun)}" if self.devices else self.pool
 
 
 @dataclass(frozen=True)
@@ -66,9 +72,9 @@ class WorkerOffer:
     running: int
     state: str
     """One of `serving`, `draining` and `gone`."""
-    described: str = ""
+    described: str
     """The descriptions of its devices, with a semicolon between them."""
-    busy: int = 0
+    busy: int
     """The percentage of its devices or CPUs that was in use, over the last RECENT_SECONDS."""
 
     def properties(self) -> dict[str, str]:
@@ -76,11 +82,8 @@ class WorkerOffer:
 
     @classmethod
     def parse(cls, properties: Mapping[str, str]) -> "WorkerOffer":
-        words = {name: properties[name] for name in ("worker", "name", "pool", "hardware", "state")}
-        counts = {name: int(properties[name]) for name in ("total", "used", "largest", "running")}
-        words["described"] = properties.get("described", "")
-        counts["busy"] = int(properties.get("busy", 0))
-        return cls(**words, **counts)  # type: ignore[arg-type]
+        kinds = get_type_hints(cls)
+        return cls(**{name: kind(properties[name]) for name, kind in kinds.items()})
 
     def device_counts(self, limit: int) -> range:
         """An accelerator worker takes no action that wants no device: those are builds."""
@@ -94,9 +97,9 @@ class WorkerOffer:
         return models.satisfies(self.described.split(";"), wanted)
 
     def describe(self) -> str:
-        text = count(self.total, "CPU" if self.hardware == "cpu" else f"{self.hardware} device")
+        text = counted(self.total, "CPU" if self.hardware == "cpu" else f"{self.hardware} device")
         return f"{text} ({self.described})" if self.described else text
 
 
-def count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from rankwise._diagnosis.words import table
+
 from .control import Status
-from .properties import WorkerOffer, count
+from .properties import WorkerOffer, counted
 
 
 def render(status: Status) -> str:
     workers = [WorkerOffer(**worker) for worker in status["workers"]]
-    queue, waits = status["queue"], status.get("waits", {})
+    queue, waits = status["queue"], status["waits"]
     pools: list[tuple[str, ...]] = [
         ("POOL", "WORKERS", "RUNNING", "QUEUED", "MEDIAN WAIT", "LONGEST WAIT", "BUSY")
     ]
@@ -19,14 +21,14 @@ def render(status: Status) -> str:
         pools.append((pool, *map(str, counts), *waited, _busy(members)))
     rows = [("WORKER", "POOL", "HAS", "IN USE", "STATE", "BUSY")]
     for worker in sorted(workers, key=lambda worker: (worker.pool, worker.name)):
-        doing = f"running {count(worker.running, 'action')}" if worker.running else "idle"
+        doing = f"running {counted(worker.running, 'action')}" if worker.running else "idle"
         state = f"draining, {doing}" if worker.state == "draining" else doing
         has, used = worker.describe(), str(worker.used)
         rows.append((worker.name, worker.pool, has, used, state, _busy([worker])))
     limit = status["config"]["cache_size"] / 2**30
     heading = f"Serving at {status['endpoint']}, with a cache of at most {limit:.4g} GiB."
-    parts = [heading, *([_table(pools)] if pools[1:] else [])]
-    parts.append(_table(rows) if workers else "No worker has joined; start `rankwise worker`.")
+    parts = [heading, *([table(pools)] if pools[1:] else [])]
+    parts.append(table(rows) if workers else "No worker has joined; start `rankwise worker`.")
     return "\n\n".join(parts)
 
 
@@ -41,9 +43,3 @@ def _busy(workers: Sequence[WorkerOffer]) -> str:
         return "-"
     used = sum(worker.busy * worker.total for worker in workers)
     return f"{used / sum(worker.total for worker in workers):.0f}%"
-
-
-def _table(rows: Sequence[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join(lines)

@@ -1,7 +1,5 @@
 """Installs py-rattler and uv with the host's pip, outside the host's site-packages."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import platform
@@ -42,6 +40,12 @@ def compile_wheels(doing: str, requirements: Sequence[str], python: str, *option
         *("--python-platform=x86_64-manylinux_2_28", *options),
         stdin="\n".join(requirements),
     )
+
+
+def install_wheels(doing: str, requirements: str, python: str | Path, *options: str | Path) -> None:
+    """Installs exactly the pinned wheels, and checks the hash of each."""
+    exactly = ("--no-deps", "--only-binary=:all:", "--require-hashes", "--requirements", "-")
+    uv(doing, "install", "--quiet", "--python", python, *exactly, *options, stdin=requirements)
 
 
 def conda_channel() -> str:

@@ -1,7 +1,5 @@
 """The cache of installed things: each is built once, whole or not at all."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import os

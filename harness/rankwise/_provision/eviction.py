@@ -1,7 +1,5 @@
 """Keeps the cache under its limit, by removing what has been unused for longest."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Installs the packages of a lock into a prefix, checking every hash."""
 
-from __future__ import annotations
-
 import asyncio
 from pathlib import Path
 from typing import Any
@@ -71,10 +69,6 @@ def wheels(name: str, lock: locks.Lock, prefix: Path) -> None:
     if not lock.pypi:
         return
     cache.say(f"installing {name}: {len(lock.pypi)} wheels")
-    bootstrap.uv(
-        f"installing the wheels of {name}",
-        *("install", "--quiet", "--python", prefix / "bin/python", "--no-deps"),
-        *("--only-binary=:all:", "--require-hashes", "--requirements", "-"),
-        *([f"--torch-backend={lock.torch_index}"] if lock.torch_index else []),
-        stdin=lock.requirements,
-    )
+    index = [f"--torch-backend={lock.torch_index}"] if lock.torch_index else []
+    doing = f"installing the wheels of {name}"
+    bootstrap.install_wheels(doing, lock.requirements, prefix / "bin/python", *index)

@@ -1,7 +1,5 @@
 """The lock files: names, versions and hashes, without addresses, so that any mirror serves."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A suite's PyPI requirements: their lock, and their installation beside a runtime."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil
@@ -100,11 +98,9 @@ def install(wheels: Iterable[locks.Wheel], python: str | Path, folder: Path) -> 
     absent = [w for w in lock.pypi if (canonical(w.name), canonical(w.version)) not in present]
     if not absent:
         return
-    bootstrap.uv(
-        "installing the suite's requirements",
-        *("install", "--quiet", "--python", python, "--target", folder, "--no-deps"),
-        *("--only-binary=:all:", "--require-hashes", "--requirements", "-"),
-        stdin=locks.Lock(pypi=absent).requirements,
+    pins = locks.Lock(pypi=absent).requirements
+    bootstrap.install_wheels(
+        "installing the suite's requirements", pins, python, "--target", folder
     )
     _forget_location(folder)
     # Tests cannot write bytecode. Some wheels ship files that are meant for other Pythons.

@@ -7,22 +7,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from rankwise._settings import UsageError
-from rankwise._simulator.core.gaps import not_simulated, take_gaps
+from rankwise._simulator.core.gaps import take_gaps
 
 if TYPE_CHECKING:
     import torch
 
-__all__ = [
-    "device_type",
-    "host_view",
-    "install",
-    "not_simulated",
-    "record_access",
-    "take_gaps",
-    "watch_streams",
-]
+__all__ = ["device_type", "host_view", "install", "take_gaps", "watch_streams"]
 
-DEFAULT_MEMORY = 16 << 30
+_DEFAULT_MEMORY = 16 << 30
 _MOST_DEVICES = 64  # see cpu_build/csrc/machine.h
 
 _installed: tuple[str, int, int] | None = None
@@ -31,7 +23,7 @@ _installed: tuple[str, int, int] | None = None
 def install(device_type: str, devices: int, memory: int | None = None) -> None:
     """Give this process that many devices, each with `memory` bytes. No driver starts yet."""
     global _installed
-    wanted = (device_type, devices, DEFAULT_MEMORY if memory is None else memory)
+    wanted = (device_type, devices, _DEFAULT_MEMORY if memory is None else memory)
     if _installed == wanted:
         return
     _check(*wanted)
@@ -85,10 +77,3 @@ def watch_streams(report: Callable[[str, str], None] | None) -> None:
     from rankwise._simulator.cpu_build import native
 
     native.watch_streams(report)
-
-
-def record_access(tensor: "torch.Tensor", write: bool, what: str = "a collective") -> None:
-    """Count a read or write through a host view as work on the current stream."""
-    from rankwise._simulator.cpu_build import native
-
-    native.record_access(tensor, write, what)

@@ -12,7 +12,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NoReturn
 from unittest import mock
 
@@ -109,7 +109,9 @@ class WarmProcess:
                 self._tracking.noter.with_absences(),
             ):
                 session.simulate_here(needs.settings)
-                _import(libraries)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    imports.attempt(libraries)
             gc.freeze()
             # A root serves every rank, so it can hold nothing that has asked for the rank.
             if not any(name.endswith("RANK") for name in imports.variables_read()):
@@ -122,14 +124,6 @@ class WarmProcess:
             root = self.registry.warm_root(recipe, context, _wait)
             root.process.handle.await_pid()
             self.uses.lasting.add(root.process.handle.pid or 0)
-
-
-def _import(names: Iterable[str]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in names:
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
 
 
 def _end(pid: int) -> None:

@@ -23,6 +23,8 @@ if __name__ == "__main__":
 
 import torch
 
+from rankwise._simulator.cpu_build import native
+
 TYPE = torch.accelerator.current_accelerator().type
 RUNTIME = torch.get_device_module(TYPE)
 MASK = {"cuda": "CUDA_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}[TYPE]
@@ -346,7 +348,7 @@ def test_memory_freed_while_another_stream_uses_it():
 def test_a_result_read_before_its_wait():
     messages, x, own = [], ones(), RUNTIME.Stream()
     _simulator.watch_streams(lambda *finding: messages.append(finding))
-    on(own, lambda: _simulator.record_access(x, True, "all_reduce"))
+    on(own, lambda: native.record_access(x, True, "all_reduce"))
     x.tolist()
     ((kind, message),) = messages
     assert kind == "before-wait"

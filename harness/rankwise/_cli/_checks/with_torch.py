@@ -14,6 +14,7 @@ from rankwise._hardware import Hardware, count_devices, kinds, named
 from rankwise._hardware.devices import describe_masks
 from rankwise._hardware.proof import find_fault
 from rankwise._launch.importing import fork_safety
+from rankwise._pool.properties import counted
 
 _OLDEST_TORCH = "2.10"
 _INSTALL_TORCH = f"Install torch {_OLDEST_TORCH} or newer: pip install --upgrade torch"
@@ -91,11 +92,7 @@ def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: 
         said = first_line("\n".join(lines), 500)
         said = said.partition(": ")[2] if said.startswith("rankwise.") else said
         return Finding(topic, False, said.partition(". Install ")[0], cure)
-    return Finding(topic, result.testsRun == 1, f"{_counted(size, 'rank')} {did}", cure)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+    return Finding(topic, result.testsRun == 1, f"{counted(size, 'rank')} {did}", cure)
 
 
 def _accelerator(hardware: Hardware) -> Finding:
@@ -107,7 +104,7 @@ def _accelerator(hardware: Hardware) -> Finding:
         if hardware.can_simulate:
             cure += ", or simulate it: --config=sim"
         return Finding(kind, False, f"no device{describe_masks(hardware)}", cure)
-    devices = _counted(count, "device")
+    devices = counted(count, "device")
     if fault := find_fault(hardware, count):
         cure = f"{hardware.install} Bazel supplies the declared torch with --config={kind}."
         return Finding(kind, False, f"{devices}, but {fault}", cure)

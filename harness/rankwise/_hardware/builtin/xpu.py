@@ -1,7 +1,5 @@
 """Intel's GPUs, with XCCL."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

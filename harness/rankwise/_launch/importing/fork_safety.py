@@ -7,7 +7,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 from rankwise import _hardware
 from rankwise._launch.importing import imports, shared_state
@@ -57,11 +56,6 @@ def _driver_is_open() -> bool:
     return any(path.startswith(nodes) for path in shared_state.descriptors().values())
 
 
-def _accelerators() -> list[Any]:
-    torch = sys.modules["torch"]
-    return [getattr(torch, kind.device_type, None) for kind in _hardware.kinds()]
-
-
 def _try_a_fork() -> str | None:
     """A thread pool does not survive a fork: the child's first parallel kernel waits for ever."""
     import torch
@@ -71,7 +65,8 @@ def _try_a_fork() -> str | None:
     if pid == 0:
         code = 1
         try:
-            if any(getattr(module, "_is_in_bad_fork", bool)() for module in _accelerators()):
+            modules = (getattr(torch, kind.device_type, None) for kind in _hardware.kinds())
+            if any(getattr(module, "_is_in_bad_fork", bool)() for module in modules):
                 os._exit(_BAD_FORK)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(_PATIENCE)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import importlib
 import io
 import itertools
 import os
@@ -10,7 +11,7 @@ import shutil
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -37,6 +38,13 @@ def heavy_since(count: int) -> tuple[str, ...]:
     # From the end: touching every name would make a forked rank copy each page that holds one.
     names = list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))[::-1]
     return tuple(n for n in names if n.startswith(("torch.", "sympy")) and "._internal" not in n)
+
+
+def attempt(names: Iterable[str]) -> None:
+    """Import modules ahead of need. One that fails here will fail again for whoever needs it."""
+    for name in names:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
 
 
 def finalizable() -> list[Any]:

@@ -8,6 +8,7 @@ import secrets
 import select
 import shlex
 import shutil
+import signal
 import socket
 import sys
 import time
@@ -162,7 +163,7 @@ class MPIJob:
         # gforker has nothing to tidy up, and would sleep for two seconds over it.
         patience = 0 if self.program == _DEFAULT else _PATIENCE
         if not launcher.handle.wait(time.monotonic() + patience):
-            launcher.handle.signal(9)
+            launcher.handle.signal(signal.SIGKILL)
             launcher.handle.wait(time.monotonic() + _PATIENCE)
         launcher.discard()
         if launcher.handle.news.get("strays"):

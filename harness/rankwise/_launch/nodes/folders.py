@@ -44,12 +44,9 @@ def private(context: Context, needed: Collection[str]) -> dict[str, list[str]]:
             mention = rf"(?<![\w./-]){re.escape(folder)}/+([^/\0]+)"
             names = {*re.findall(mention, mentions), *_handed_out(folder, since)}
             names |= set(re.findall(mention, re.sub(r"[:,\s]", "\0", mentions)))
-            found[folder] = sorted(name for name in names - {".", ".."} if _is_in(folder, name))
+            names -= {".", ".."}
+            found[folder] = sorted(name for name in names if os.path.exists(f"{folder}/{name}"))
     return found
-
-
-def _is_in(folder: str, name: str) -> bool:
-    return os.path.exists(f"{folder}/{name}")
 
 
 def _handed_out(folder: str, since: float) -> Iterator[str]:

@@ -61,9 +61,10 @@ def hold(kind: str) -> int:
     return os.open(f"/proc/self/ns/{kind}", os.O_RDONLY)
 
 
-def enter(path: str) -> None:
-    with open(path, "rb") as namespace:
-        _call("setns", namespace.fileno(), 0)
+def enter(*namespaces: str) -> None:
+    for path in namespaces:
+        with open(path, "rb") as namespace:
+            _call("setns", namespace.fileno(), 0)
 
 
 def _mount(source: str, target: str, kind: str, flags: int) -> None:

@@ -20,8 +20,7 @@ def _move(entrance: NodeEntrance, namespaces: Iterable[str]) -> None:
     if entrance.user and not os.path.samefile(entrance.user, "/proc/self/ns/user"):
         kernel.enter(entrance.user)
     kernel.own_directories()
-    for path in namespaces:
-        kernel.enter(path)
+    kernel.enter(*namespaces)
     os.chdir(directory)
     platform._uname_cache = None  # type: ignore[attr-defined]
 

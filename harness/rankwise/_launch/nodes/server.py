@@ -18,11 +18,6 @@ def _paths(descriptors: Iterable[int]) -> tuple[str, ...]:
     return tuple(f"/proc/{os.readlink('/proc/self')}/fd/{fd}" for fd in descriptors)
 
 
-def _move(paths: Iterable[str]) -> None:
-    for path in paths:
-        kernel.enter(path)
-
-
 class _Nodes:
     def __init__(self, request: BuildNodes, lobby: tuple[str, ...]) -> None:
         self.namespaces: list[tuple[str, ...]] = []
@@ -31,10 +26,10 @@ class _Nodes:
                 kernel.unshare("net")
                 self.switch = held.enter_context(contextlib.closing(network.Switch()))
                 for node in range(len(request.disks)):
-                    _move(lobby)
+                    kernel.enter(*lobby)
                     self._add(node, request, held)
             finally:
-                _move(lobby)
+                kernel.enter(*lobby)
             self.close = held.pop_all().close
 
     def _add(self, node: int, request: BuildNodes, held: contextlib.ExitStack) -> None:

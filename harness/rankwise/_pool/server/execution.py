@@ -22,7 +22,7 @@ from buildgrid.server.sql.models import (
 from sqlalchemy import case, delete, func, select
 
 from ..properties import COMMIT_WORKFLOW, RECENT_SECONDS, Need
-from .workers import WorkerList, need_of
+from .workers import WorkerList
 
 # Long enough for Bazel to reconnect after a broken stream.
 _ABANDONED_SECONDS = 6
@@ -105,8 +105,8 @@ class Queue(Scheduler):  # type: ignore[misc]
         with self._sql.session() as session:
             action = api.Action.FromString(session.execute(statement).scalar_one())
         if action.HasField("platform"):
-            return need_of(action.platform)
-        return need_of(self.storage.get_message(action.command_digest, api.Command).platform)
+            return Need.of(action.platform)
+        return Need.of(self.storage.get_message(action.command_digest, api.Command).platform)
 
 
 class Execution(ExecutionInstance):  # type: ignore[misc]

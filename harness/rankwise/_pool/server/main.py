@@ -18,7 +18,7 @@ from pathlib import Path
 
 from rankwise._settings import UsageError
 
-from .. import control, programs, store
+from .. import control, programs
 from ..config import PoolConfig, WorkerConfig, split_address
 from . import postgres, tls
 from .children import Child, limit_log
@@ -48,7 +48,7 @@ class _Pool:
         _require_free(host, port)
         postgres.create()
         self._keep(Child("postgres", postgres.command(), signal.SIGINT, signal.SIGQUIT))
-        self._keep(Child("store", store.command("store", _STORE_SOCKET, config.cache_size)))
+        self._keep(Child("store", programs.store_command(_STORE_SOCKET, config.cache_size)))
         # The import takes seconds, which the two above use for starting.
         from .grid import Grid
 
@@ -63,8 +63,7 @@ class _Pool:
         names = {f"local-{kind}-{n}": kind for n, kind in enumerate(config.workers, 1)}
         for name, kind in names.items():
             worker = WorkerConfig(inside, kind, kind, name, os.path.abspath(f"workers/{name}"))
-            command = programs.module_command(sys.executable, "worker.main", worker.dumps())
-            self._keep(Child(name, command, signal.SIGINT))
+            self._keep(Child(name, programs.command_for(sys.executable, worker), signal.SIGINT))
         self._wait_until(lambda: set(names) <= {w.name for w in self._grid.worker_list.workers()})
         self._ready = True
 

@@ -13,10 +13,6 @@ from ..properties import SILENCE_SECONDS, Need, WorkerOffer
 _RETURN_SECONDS = 18
 
 
-def need_of(platform: Any) -> Need:
-    return Need.parse({entry.name: entry.value for entry in platform.properties})
-
-
 def _requirement(pool: str, devices: int, model: str) -> dict[str, list[str]]:
     requirement = {"pool": [pool], "devices": [str(devices)]}
     return requirement | {"model": [model]} if model else requirement
@@ -56,7 +52,7 @@ class WorkerList:
 
     def execution_properties(self, platform: Any) -> tuple[str, dict[str, list[str]]]:
         try:
-            need = need_of(platform)
+            need = Need.of(platform)
         except ValueError as error:
             raise FailedPreconditionError(str(error)) from None
         label = re.sub(r"[^A-Za-z0-9._-]", "_", need.pool) or "_"

@@ -26,13 +26,15 @@ class Capacity:
 
     def offer(self) -> WorkerOffer:
         with self._changed:
-            # A stream of small actions could keep us from ever having room for a large one. So
-            # now and then we take the oldest of any size, and let it wait here for its devices.
-            overdue = self._starts_since_idle >= 2 * self.total
-            largest = self.total if overdue else max(self.total - self._used, 0)
+            largest = self.total if self._is_overdue() else max(self.total - self._used, 0)
             used = min(self._used, self.total)
             amounts = self.total, used, largest, self._running
             return WorkerOffer(*self._identity, *amounts, self.state, self._described, self._busy())
+
+    def _is_overdue(self) -> bool:
+        # A stream of small actions could keep us from ever having room for a large one. So now and
+        # then we take the oldest action of any size, and let it wait here for its devices.
+        return self._starts_since_idle >= 2 * self.total
 
     def _busy(self) -> int:
         now = time.monotonic()
@@ -75,10 +77,8 @@ class Capacity:
         # Ranks share CPUs, so an action may want more of them than there are.
         size = need.devices or min(max(need.cpus, 1), self.total)
         with self._changed:
-            overdue = self._starts_since_idle >= 2 * self.total
-            self._starts_since_idle = (
-                0 if overdue or not self._used else self._starts_since_idle + 1
-            )
+            resets = self._is_overdue() or not self._used
+            self._starts_since_idle = 0 if resets else self._starts_since_idle + 1
             self._count(size, 1)
 
         def release() -> None:

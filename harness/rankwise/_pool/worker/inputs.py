@@ -39,14 +39,16 @@ class Inputs:
             for response in self._streams.Read(ReadRequest(resource_name=name)):
                 yield response.data
         except grpc.RpcError as error:
-            raise _explained(error, digest) from error
+            if error.code() == grpc.StatusCode.NOT_FOUND:
+                raise MissingInput(digest) from error
+            raise OSError(f"fetching inputs failed: {error.details()}") from error
 
     def command(self, action: Any) -> Any:
         return api.Command.FromString(b"".join(self.read(action.command_digest)))
 
     def put(self, message: Any) -> Any:
         data = message.SerializeToString()
-        digest = _digest(data)
+        digest = api.Digest(hash=hashlib.sha256(data).hexdigest(), size_bytes=len(data))
         request = api.BatchUpdateBlobsRequest(
             instance_name=LOCAL_INSTANCE, requests=[{"digest": digest, "data": data}]
         )
@@ -71,13 +73,3 @@ class Inputs:
             return digest if directory.SerializeToString() == original else self.put(directory)
 
         return edit(root)
-
-
-def _digest(data: bytes) -> Any:
-    return api.Digest(hash=hashlib.sha256(data).hexdigest(), size_bytes=len(data))
-
-
-def _explained(error: Any, digest: Any) -> Exception:
-    if error.code() == grpc.StatusCode.NOT_FOUND:
-        return MissingInput(digest)
-    return OSError(f"fetching inputs failed: {error.details()}")

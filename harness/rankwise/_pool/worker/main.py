@@ -21,7 +21,7 @@ from buildgrid._protos.google.rpc.status_pb2 import Status
 from rankwise._provision import cache
 from rankwise._settings import UsageError
 
-from .. import programs, store
+from .. import programs
 from ..config import CLIENT_FILES, INSTANCE, WorkerConfig, prepare_directory, try_lock
 from ..properties import Need
 from . import runtimes
@@ -39,15 +39,10 @@ _STORE_SOCKET = "store.sock"
 class _Slot(threading.Thread):
     """Runs one action after another, on a session of its own."""
 
-    def __init__(
-        self,
-        session: WorkerSession,
-        capacity: Capacity,
-        runner: ActionRunner,
-        abort: threading.Event,
-    ):
+    def __init__(self, session: WorkerSession, runner: ActionRunner, abort: threading.Event):
         super().__init__(daemon=True)
-        self.session, self._capacity, self._runner, self._abort = session, capacity, runner, abort
+        self.session, self._runner, self._abort = session, runner, abort
+        self._capacity = session.capacity
         self.failed = True
 
     def run(self) -> None:
@@ -77,7 +72,7 @@ class _Slot(threading.Thread):
         except Exception:
             # Running the action meets the same error, and reports it.
             return Need()
-        return Need.parse({entry.name: entry.value for entry in platform.properties})
+        return Need.of(platform)
 
     def _attend(self, lease: Any, action: Any, need: Need, executor: Any) -> tuple[Any, Any]:
         cancelled = threading.Event()
@@ -130,12 +125,7 @@ def main(text: str) -> int:
         link, abort = Link(_channel(config), config.server), threading.Event()
         logging.info("%s offers %s to the pool %s", name, capacity.offer().describe(), config.pool)
         slots = [
-            _Slot(
-                WorkerSession(link, capacity, f"{name}/{identifier}/{index}"),
-                capacity,
-                runner,
-                abort,
-            )
+            _Slot(WorkerSession(link, capacity, f"{name}/{identifier}/{index}"), runner, abort)
             for index in range(capacity.total)
         ]
         for slot in slots:
@@ -190,7 +180,7 @@ def _store_command(config: WorkerConfig) -> list[str]:
     if config.tls:
         names = ("server-cert", "client-cert", "client-key")
         options += [f"--cas-{n}={config.tls}/{f}" for n, f in zip(names, CLIENT_FILES, strict=True)]
-    return store.command("store", _STORE_SOCKET, _STORE_BYTES, *options)
+    return programs.store_command(_STORE_SOCKET, _STORE_BYTES, *options)
 
 
 def _channel(config: WorkerConfig) -> Any:

@@ -1,13 +1,13 @@
 """Runs one action: takes its devices, stages it, and watches buildbox-run."""
 
 import math
-import os
 import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import Popen, TimeoutExpired
 from threading import Event
 from typing import Any
 
@@ -128,7 +128,7 @@ class ActionRunner:
         with log.open("wb") as output:
             process = programs.start(command, stdout=output, stderr=output)
         try:
-            timed_out = _watch(process.pid, timeout.ToNanoseconds() / 1e9, cancelled)
+            timed_out = _watch(process, timeout.ToNanoseconds() / 1e9, cancelled)
         finally:
             process.kill()
             process.wait()
@@ -150,11 +150,11 @@ class ActionRunner:
         return Status(), result
 
 
-def _watch(pid: int, seconds: float, cancelled: Event) -> bool:
+def _watch(started: Popen[bytes], seconds: float, cancelled: Event) -> bool:
     """Waits for buildbox-run to exit or be cancelled. Returns whether time ran out."""
-    runner = psutil.Process(pid)
+    runner = psutil.Process(started.pid)
     deadline, timed_out = math.inf, False
-    while not _exits_within(pid, 0.1):
+    while started.poll() is None:
         now = time.monotonic()
         if cancelled.is_set():
             _end([*_sandboxed(runner), runner])
@@ -170,6 +170,8 @@ def _watch(pid: int, seconds: float, cancelled: Event) -> bool:
                 timed_out = True
                 with suppress(psutil.Error):
                     process.terminate()
+        with suppress(TimeoutExpired):
+            started.wait(0.1)
     return timed_out
 
 
@@ -181,15 +183,6 @@ def _commands(runner: Any) -> list[Any]:
             if process.name() != "bwrap" and psutil.Process(process.ppid()).name() == "bwrap":
                 found.append(process)
     return found
-
-
-def _exits_within(pid: int, seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT | os.WNOHANG) is None:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True
 
 
 def _sandboxed(runner: Any) -> list[Any]:

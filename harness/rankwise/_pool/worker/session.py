@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import grpc
@@ -45,7 +46,7 @@ class Link:
 
 class WorkerSession:
     def __init__(self, link: Link, capacity: Capacity, identifier: str) -> None:
-        self._link, self._capacity, self._identifier = link, capacity, identifier
+        self._link, self.capacity, self._identifier = link, capacity, identifier
         self._state = bots.BotSession(bot_id=identifier)
         self._lock = threading.Lock()
         self._poll: Any = None
@@ -56,7 +57,7 @@ class WorkerSession:
         """Waits a few seconds for a lease, and returns it or None."""
         if not self._exchange(wants_work=True):
             return None
-        return next((_copy(x) for x in self._state.leases if x.state == bots.ACTIVE), None)
+        return next((deepcopy(x) for x in self._state.leases if x.state == bots.ACTIVE), None)
 
     def interrupt(self) -> None:
         """Cuts `ask` short. A lease that is lost on the way comes again with the next call."""
@@ -140,15 +141,11 @@ class WorkerSession:
         self._link.note()
 
     def _describe(self, wants_work: bool = False) -> Any:
-        offer = self._capacity.offer()
+        offer = self.capacity.offer()
         properties = [{"key": key, "value": value} for key, value in offer.properties().items()]
-        state = _copy(self._state)
+        state = deepcopy(self._state)
         # BuildGrid gives work to a session that is OK, and keeps any other alive all the same.
         state.status = bots.OK if wants_work and offer.state == "serving" else bots.UNHEALTHY
         del state.worker.devices[:]
         state.worker.devices.add(handle=offer.name, properties=properties)
         return state
-
-
-def _copy(message: Any) -> Any:
-    return type(message).FromString(message.SerializeToString())

@@ -6,7 +6,7 @@ only reads therefore has its contents compared too, which also tells a write of 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +16,11 @@ from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Signature
 from rankwise._rank import frames
 from rankwise._rank.hazards import contents
+from rankwise._rank.hazards.traffic import Tensors
 
 _MOST_WATCHED = 1024  # operations; more are outstanding only if nobody waits for them
 _GATHERS = ("all_gather", "gather")
 _CONCURRENT = ("gloo", "mpi", "ucc")  # their operations may complete in any order
-
-Tensors = Sequence[torch.Tensor]
 
 
 class _Contents:

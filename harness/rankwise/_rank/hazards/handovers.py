@@ -17,9 +17,9 @@ from rankwise import _patches
 from rankwise._oplog import operation_log
 from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Signature
+from rankwise._rank.tracing.methods import Method
 
 Clock = dict[int, int]  # for each thread, its latest call
-Method = Callable[..., Any]
 
 
 class _Use(NamedTuple):

@@ -11,10 +11,7 @@ from collections.abc import Iterator
 
 from rankwise._rank.unheeded import futures, soft_assertions
 
-
-@functools.cache
-def install() -> None:
-    futures.install()
+install = functools.cache(futures.install)
 
 
 @contextlib.contextmanager

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from rankwise._simulator.cpu_build.native import calls
-
 # Of the toolkit that torch would have been built with, as `torch.version` spells it.
 TOOLKIT_VERSIONS = {"cuda": "12.8", "xpu": "20250300"}
 CUDNN_VERSION = 91002
@@ -64,9 +62,8 @@ _FIXED: dict[str, dict[str, Any]] = {
 }
 
 
-def describe(device_type: str, index: int) -> types.SimpleNamespace:
-    """The UUID names the card and its node, whatever index the mask gives it."""
-    card = calls().rankwise_physical_index(index)
+def describe(device_type: str, index: int, card: int) -> types.SimpleNamespace:
+    """`card` is its number without the mask. The UUID names that card and its node."""
     node = int(os.environ.get("RANKWISE_NODE") or 0)
     return types.SimpleNamespace(
         name=f"Simulated {device_type} device",

@@ -160,7 +160,9 @@ def install(device_type: str) -> None:
         f"{module}:_exchange_device": functions["exchangeDevice"],
         f"{module}:_maybe_exchange_device": functions["maybeExchangeDevice"],
         f"{module}:_is_in_bad_fork": functions["isInBadFork"],
-        f"{module}:_get_device_properties": functools.partial(properties.describe, device_type),
+        f"{module}:_get_device_properties": lambda index: properties.describe(
+            device_type, index, calls().rankwise_physical_index(index)
+        ),
     }
     if importlib.util.find_spec(f"{module}.graphs"):
         capturing = f"{module}.graphs:_{device_type}_isCurrentStreamCapturing"

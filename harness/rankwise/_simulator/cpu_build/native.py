@@ -67,12 +67,6 @@ def host_view(tensor: torch.Tensor) -> torch.Tensor:
     return view
 
 
-def device_view(tensor: torch.Tensor, index: int) -> torch.Tensor:
-    """A tensor on that device, on the same memory. The device's statistics do not count it."""
-    view: torch.Tensor = calls().rankwise_alias(tensor._cdata, index)
-    return view
-
-
 def on_synchronize(callback: Callable[[int], None]) -> None:
     """Call this with a device's index whenever the host is to wait for that whole device."""
     before_synchronize.append(callback)
@@ -87,6 +81,6 @@ def watch_streams(report: Callable[[str, str], None] | None) -> None:
     calls().rankwise_watch(_Report() if report is None else _reporter(report))
 
 
-def record_access(tensor: torch.Tensor, write: bool, what: str = "a collective") -> None:
+def record_access(tensor: torch.Tensor, write: bool, what: str) -> None:
     """Count a read or write that goes round the dispatcher as work on the current stream."""
     calls().rankwise_record_access(tensor._cdata, write, what.encode())

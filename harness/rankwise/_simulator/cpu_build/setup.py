@@ -1,8 +1,6 @@
 """Installs each part of the simulator, here and in the processes that this one spawns."""
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from rankwise import _patches
@@ -32,10 +30,6 @@ class _InstallsOnArrival:
         return exec, (code, {"path": list(sys.path), "arguments": self._arguments})
 
 
-def _handing_down(installer: _InstallsOnArrival, original: Callable[[str], Any]) -> Any:
-    return lambda name: {**original(name), "rankwise": installer}
-
-
 def install(device_type: str, devices: int, memory: int) -> None:
     native.calls()  # whatever can be refused comes before any change to torch
     collectives.load()
@@ -47,7 +41,8 @@ def install(device_type: str, devices: int, memory: int) -> None:
     if device_type == "cuda":
         legacy_types.install()
         data_parallel.install()
+    installer = _InstallsOnArrival(device_type, devices, memory)
     _patches.wrap(
         "multiprocessing.spawn:get_preparation_data",
-        functools.partial(_handing_down, _InstallsOnArrival(device_type, devices, memory)),
+        lambda original: lambda name: {**original(name), "rankwise": installer},
     )
