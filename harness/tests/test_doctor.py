@@ -5,7 +5,7 @@ import re
 import pytest
 from record_commands import project, rankwise
 
-from rankwise._cli._checks import system
+from rankwise._cli._doctor_checks import system
 from rankwise._provision import cache
 
 

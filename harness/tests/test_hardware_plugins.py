@@ -10,7 +10,7 @@ import torch
 
 import rankwise
 from rankwise import _hardware as hardware
-from rankwise._hardware import devices, proof, registry
+from rankwise._hardware import catalog, devices, proof
 from rankwise._pool import programs
 from rankwise._pool.worker.sandbox import Sandbox
 
@@ -25,7 +25,7 @@ def install(tmp_path, monkeypatch):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "METADATA").write_text("Name: vendor\nVersion: 1\n")
         (folder / "entry_points.txt").write_text(f"[rankwise.hardware]\n{entry_points}\n")
-        registry._added.cache_clear()
+        catalog._added.cache_clear()
 
     install(ENTRY_POINTS)
     monkeypatch.syspath_prepend(tmp_path / "site")
@@ -34,7 +34,7 @@ def install(tmp_path, monkeypatch):
     for name in [devices.SUBSTITUTE, *(mask for kind in hardware.kinds() for mask in kind.masks)]:
         monkeypatch.delenv(name, raising=False)
     yield install
-    registry._added.cache_clear()
+    catalog._added.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_rocm_has_its_own_masks_and_nodes(tmp_path, monkeypatch):
 def test_a_worker_learns_the_commands_kinds(tmp_path, monkeypatch):
     monkeypatch.setenv("RANKWISE_HARDWARE_PATH", programs.environment()["RANKWISE_HARDWARE_PATH"])
     sys.path.remove(str(tmp_path / "site"))
-    registry._added.cache_clear()
+    catalog._added.cache_clear()
     programs.load_added_hardware()
     assert hardware.count_devices("toy") == 2
     assert str(tmp_path / "site") not in sys.path

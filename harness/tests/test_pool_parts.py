@@ -16,7 +16,7 @@ import zstandard
 from rankwise._cli import main
 from rankwise._hardware import MissingHardware, leases
 from rankwise._pool import programs
-from rankwise._pool.properties import Need
+from rankwise._pool.offers import Need
 from rankwise._pool.worker import runtimes
 from rankwise._pool.worker.capacity import Capacity
 from rankwise._pool.worker.sandbox import Sandbox

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 
 from rankwise import _settings
-from rankwise._cli._checks import Finding, system, with_torch
+from rankwise._cli._doctor_checks import Finding, system, with_torch
 from rankwise._diagnosis import words
 from rankwise._diagnosis.text import printable
 from rankwise._hardware import count_devices, kinds
@@ -61,7 +61,7 @@ def _about_simulation(device: str, is_asked_for: bool) -> Iterator[Finding]:
 def _about_torch(topics: list[str], **variables: str) -> Iterator[Finding]:
     """In another process, since a broken torch may crash or hang whoever imports it."""
     with tempfile.NamedTemporaryFile("r") as answers, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-m", "rankwise._cli._checks", answers.name]
+        command = [sys.executable, "-m", "rankwise._cli._doctor_checks", answers.name]
         environment = _environment() | variables
         try:
             # Not from here: in a checkout of torch, `import torch` would find the sources.

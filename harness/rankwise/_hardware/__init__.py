@@ -4,10 +4,7 @@ Importing this package takes only the standard library, and only relative import
 with the host's Python, before any runtime has been downloaded.
 """
 
-from .declaration import Hardware
-from .devices import MissingHardware, count_devices, require_devices
-from .proof import counting_without_driver, prove
-from .registry import (
+from .catalog import (
     UnknownHardware,
     backend_for,
     import_defaults,
@@ -17,6 +14,9 @@ from .registry import (
     rank_defaults,
     resolve,
 )
+from .declaration import Hardware
+from .devices import MissingHardware, count_devices, require_devices
+from .proof import counting_without_driver, prove
 
 __all__ = [
     "Hardware",

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .catalog import named
 from .declaration import Device, Hardware, Selection
-from .registry import named
 
 SUBSTITUTE = "RANKWISE_TEST_INVENTORY"
 """Replaces the machine's inventory in rankwise's own tests, as a list of `KIND=COUNT[:MODEL]`."""

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from .catalog import named
 from .devices import MissingHardware, require_devices, visible
-from .registry import named
 
 LEASED = "RANKWISE_LEASED"
 """Names the hardware whose visible devices an ancestor of this process already holds."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from .catalog import kinds, rank_defaults
 from .declaration import Hardware
 from .devices import MissingHardware, count_devices, require_devices, ways_on
-from .registry import kinds, rank_defaults
 
 _PATIENCE = 300  # seconds; a cold driver on a large machine takes a minute
 # For each kind and value of its masks: what was wrong, if anything, with each count of devices.

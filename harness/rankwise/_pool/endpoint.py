@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from rankwise._provision import cache
 
-from .properties import COMMIT_WORKFLOW
+from .offers import COMMIT_WORKFLOW
 
 _COMMANDS = {"build", "coverage", "run", "test"}
 TLS_FLAGS = ("tls_certificate", "tls_client_certificate", "tls_client_key")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rankwise._diagnosis.words import table
 
 from .control import Status
-from .properties import WorkerOffer, counted
+from .offers import WorkerOffer, counted
 
 
 def render(status: Status) -> str:

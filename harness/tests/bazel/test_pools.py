@@ -13,7 +13,7 @@ from clusters import Cluster, Probes, alive, eventually
 from junit_cases import outcomes, read_cases
 from workspaces import CHECKOUT, Command, copy, environment
 
-from rankwise._cli._checks import system
+from rankwise._cli._doctor_checks import system
 from rankwise._pool import programs
 
 CPU_TORCH = "--repo_env=RANKWISE_TORCH=cpu"

@@ -46,9 +46,9 @@ def _prepare(device: Any) -> None:
     if isinstance(device, torch.device) and device.type in ("cpu", *habits.simulated):
         with _loading:
             if _backend_of(device) is None:
-                from rankwise._backends.symmetric import native, rendezvous, signals
+                from rankwise._backends.symmetric import native, rendezvous, signal_pad
 
-                native.register(device.type, rendezvous.meet, signals.perform)
+                native.register(device.type, rendezvous.meet, signal_pad.perform)
                 _registered.append(device.type)
 
 

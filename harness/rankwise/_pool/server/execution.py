@@ -21,7 +21,7 @@ from buildgrid.server.sql.models import (
 )
 from sqlalchemy import case, delete, func, select
 
-from ..properties import COMMIT_WORKFLOW, RECENT_SECONDS, Need
+from ..offers import COMMIT_WORKFLOW, RECENT_SECONDS, Need
 from .workers import WorkerList
 
 # Long enough for Bazel to reconnect after a broken stream.

@@ -24,7 +24,7 @@ from buildgrid.server.sql.provider import SqlProvider
 from sqlalchemy import create_engine
 
 from ..config import INSTANCE
-from ..properties import SILENCE_SECONDS
+from ..offers import SILENCE_SECONDS
 from .execution import Execution, Queue
 from .workers import WorkerList
 

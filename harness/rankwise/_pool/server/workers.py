@@ -7,7 +7,7 @@ from typing import Any
 
 from buildgrid.server.exceptions import FailedPreconditionError, InvalidArgumentError
 
-from ..properties import SILENCE_SECONDS, Need, WorkerOffer
+from ..offers import SILENCE_SECONDS, Need, WorkerOffer
 
 # An action waits this long for a worker that was here, or that has yet to find a new server.
 _RETURN_SECONDS = 18

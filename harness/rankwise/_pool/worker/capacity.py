@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from rankwise._hardware import count_devices, models, named
 
-from ..properties import RECENT_SECONDS, Need, WorkerOffer
+from ..offers import RECENT_SECONDS, Need, WorkerOffer
 
 
 class Capacity:

@@ -23,13 +23,13 @@ from rankwise._settings import UsageError
 
 from .. import programs
 from ..config import CLIENT_FILES, INSTANCE, WorkerConfig, prepare_directory, try_lock
-from ..properties import Need
+from ..offers import Need
 from . import runtimes
+from .action_runner import ActionRunner
+from .bot_session import Link, WorkerSession
 from .capacity import Capacity
 from .inputs import LOCAL_INSTANCE, Inputs
-from .runner import ActionRunner
 from .sandbox import Sandbox
-from .session import Link, WorkerSession
 
 _HEARTBEAT_SECONDS = 1
 _STORE_BYTES = 20 << 30

@@ -5,7 +5,7 @@ import functools
 from rankwise import _simulator
 from rankwise._oplog import operation_log
 from rankwise._rank import frames
-from rankwise._rank.hazards import buffers, gradients, handovers
+from rankwise._rank.hazards import buffer_writes, gradients, handovers
 
 _streams_reported: set[tuple[str, str]] = set()
 
@@ -18,7 +18,7 @@ def install() -> None:
 
 def begin_test(checks: str) -> None:
     checking = checks != "off"
-    operation_log.watch = buffers.watch if checking else None
+    operation_log.watch = buffer_writes.watch if checking else None
     operation_log.on_issue.clear()
     handovers.begin_test(checking)
     gradients.begin_test(checking)
@@ -36,5 +36,5 @@ def _on_race(name: str, message: str) -> None:
 
 
 def end_test() -> None:
-    buffers.end_test()
+    buffer_writes.end_test()
     gradients.end_test()

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from rankwise import _patches
-from rankwise._simulator.core import properties
+from rankwise._simulator.core import device_properties
 from rankwise._simulator.core.gaps import refusing
 from rankwise._simulator.cpu_build.native import before_synchronize, calls
 
@@ -71,7 +71,7 @@ def _functions(device_type: str) -> dict[str, Callable[..., Any]]:
         "maybeExchangeDevice": _exchange_device,
         "canDeviceAccessPeer": lambda one, other: one != other,
         "hasPrimaryContext": lambda _: getattr(torch, device_type).is_initialized(),
-        "getArchFlags": lambda: properties.ARCHITECTURES[device_type],
+        "getArchFlags": lambda: device_properties.ARCHITECTURES[device_type],
         "getCompiledVersion": lambda: 12080,
         "getCurrentStream": lambda index: (native.rankwise_current_stream(index), index, code),
         "getDefaultStream": lambda index: (0, index, code),
@@ -156,11 +156,11 @@ def install(device_type: str) -> None:
     # What `import torch` has already looked up, or concluded.
     replacements: dict[str, object] = {
         f"torch._C:_has_{device_type}": True,
-        f"torch.version:{device_type}": properties.TOOLKIT_VERSIONS[device_type],
+        f"torch.version:{device_type}": device_properties.TOOLKIT_VERSIONS[device_type],
         f"{module}:_exchange_device": functions["exchangeDevice"],
         f"{module}:_maybe_exchange_device": functions["maybeExchangeDevice"],
         f"{module}:_is_in_bad_fork": functions["isInBadFork"],
-        f"{module}:_get_device_properties": lambda index: properties.describe(
+        f"{module}:_get_device_properties": lambda index: device_properties.describe(
             device_type, index, calls().rankwise_physical_index(index)
         ),
     }
@@ -173,7 +173,7 @@ def install(device_type: str) -> None:
             "torch._C:_host_emptyCache": _nothing,
             # The original warns of a build without cuDNN, which fails a test under `-W error`.
             "torch.backends.cudnn:is_acceptable": lambda tensor: False,
-            "torch.backends.cudnn:version": lambda: properties.CUDNN_VERSION,
+            "torch.backends.cudnn:version": lambda: device_properties.CUDNN_VERSION,
             "torch.cuda:_cudart": _cuda_runtime(),
             "torch.cuda:_device_count_nvml": functions["getDeviceCount"],
             "torch.cuda.nvtx:_nvtx": types.SimpleNamespace(**dict.fromkeys(marks, _nothing)),

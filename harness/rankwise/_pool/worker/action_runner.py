@@ -20,7 +20,7 @@ from rankwise._hardware.leases import lease
 
 from .. import programs
 from ..config import INSTANCE
-from ..properties import Need
+from ..offers import Need
 from . import runtimes
 from .inputs import Inputs, MissingInput
 from .sandbox import Sandbox

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rankwise import _patches, _settings
-from rankwise._cli._checks import Finding
+from rankwise._cli._doctor_checks import Finding
 from rankwise._diagnosis.words import first_line
 from rankwise._hardware import Hardware, count_devices, kinds, named
 from rankwise._hardware.devices import describe_masks
 from rankwise._hardware.proof import find_fault
 from rankwise._launch.importing import fork_safety
-from rankwise._pool.properties import counted
+from rankwise._pool.offers import counted
 
 _OLDEST_TORCH = "2.10"
 _INSTALL_TORCH = f"Install torch {_OLDEST_TORCH} or newer: pip install --upgrade torch"
@@ -80,7 +80,7 @@ def _stale_patches() -> Finding:
 
 
 def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: int = 2) -> Finding:
-    from rankwise._cli._checks import trials
+    from rankwise._cli._doctor_checks import trials
 
     given = _settings.current()
     _settings.use(replace(given, device=device, world_size=size, launcher="fork", timeout=30))

@@ -13,7 +13,7 @@ from buildgrid._protos.google.devtools.remoteworkers.v1test2.bots_pb2_grpc impor
 from buildgrid._protos.google.rpc import code_pb2
 
 from ..config import INSTANCE
-from ..properties import SILENCE_SECONDS
+from ..offers import SILENCE_SECONDS
 from .capacity import Capacity
 
 # The server holds a request for work for four fifths of this.

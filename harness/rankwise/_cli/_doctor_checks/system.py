@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from rankwise._cli._checks import Finding
+from rankwise._cli._doctor_checks import Finding
 from rankwise._pool import control, endpoint
 from rankwise._provision import cache
 

@@ -1,4 +1,4 @@
-"""Usage: python -m rankwise._cli._checks FILE. Appends each finding about torch to FILE as JSON.
+"""Usage: python -m rankwise._cli._doctor_checks FILE. Appends each finding about torch to FILE as JSON.
 
 With RANKWISE_SIMULATE set, the one finding is whether simulation works.
 """
@@ -8,7 +8,7 @@ import json
 import sys
 
 from rankwise import _settings
-from rankwise._cli._checks import with_torch
+from rankwise._cli._doctor_checks import with_torch
 
 for finding in [with_torch.simulation()] if _settings.current().simulate else with_torch.findings():
     with open(sys.argv[1], "a") as file:
