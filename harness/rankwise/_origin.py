@@ -21,7 +21,7 @@ _GIT_VERSION = re.compile(rb"^git_version\b.*['\"]([0-9a-f]{7,})['\"]", re.MULTI
 
 
 def here(folder: str | None) -> Origin:
-    """Of a test that runs now. `folder` is in its checkout, if that is on this machine."""
+    """The origin of a test that runs in this process. `folder` is in its checkout, if known."""
     worker = os.environ.get("RANKWISE_WORKER") or socket.gethostname()
     origin = Origin(torch_build=os.environ.get("RANKWISE_TORCH_BUILD", ""), worker=worker)
     with contextlib.suppress(metadata.PackageNotFoundError):
@@ -30,7 +30,7 @@ def here(folder: str | None) -> Origin:
 
 
 def _torch_commit() -> str:
-    """Tells builds of one version apart. Importing torch for it would take seconds."""
+    """The commit that torch was built from. We read the file, as an import takes seconds."""
     spec = importlib.machinery.PathFinder.find_spec("torch")
     with contextlib.suppress(OSError):
         if spec and spec.origin:
@@ -40,7 +40,7 @@ def _torch_commit() -> str:
 
 
 def checkout_of(runfile: Path) -> str | None:
-    """Runfiles link into the checkout. On a worker they are copies, and git knows nothing."""
+    """The folder in the checkout that a runfile links to. None on a worker, which has copies."""
     return str(runfile.resolve().parent) if runfile.is_symlink() else None
 
 
@@ -51,7 +51,7 @@ def _git(folder: str, *arguments: str) -> "subprocess.CompletedProcess[str]":
 
 @functools.cache
 def commit(folder: str | None) -> str | None:
-    """RANKWISE_COMMIT, or else git's word, with "-dirty" after it if tracked files differ."""
+    """RANKWISE_COMMIT, or else git's HEAD, with "-dirty" after it if tracked files differ."""
     if (given := os.environ.get("RANKWISE_COMMIT")) or folder is None:
         return given or None
     found = None
@@ -70,7 +70,7 @@ def workspace_of(output: Path) -> str | None:
 
 
 def commit_behind(output: Path) -> str:
-    """For what a pool sent back: the commit that was checked out here when Bazel wrote it."""
+    """The commit that was checked out here when Bazel wrote `output`, as git's reflog tells."""
     if (workspace := workspace_of(output)) is None:
         return ""
     if given := os.environ.get("RANKWISE_COMMIT"):

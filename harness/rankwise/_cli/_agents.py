@@ -18,7 +18,7 @@ def _number(name: str) -> int:
 
 
 def _slurms_count() -> list[str]:
-    """The variable that counts the tasks which srun started with this one, if it did."""
+    """The variable that counts the tasks that srun started, in a list. Empty without srun."""
     if _number("SLURM_STEP_ID") >= _SPECIAL_STEPS or "SLURM_PROCID" not in os.environ:
         return []
     if "SLURM_STEP_NUM_TASKS" in os.environ:
@@ -29,6 +29,7 @@ def _slurms_count() -> list[str]:
 
 
 def require_alone(nodes: int, node_rank: int | None) -> None:
+    """Raises UsageError if the options or the environment show that there are other agents."""
     counts = ["PET_NNODES"]  # torchrun's --nnodes, as Kubernetes operators give it
     places: tuple[str, ...] = ()
     if nodes > 1:  # jobs of one node are separate under torchrun too

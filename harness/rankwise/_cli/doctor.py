@@ -1,4 +1,4 @@
-"""`rankwise doctor`."""
+"""`rankwise doctor`: says what this machine can run, and how to mend what it cannot."""
 
 import argparse
 import json
@@ -59,7 +59,7 @@ def _about_simulation(device: str, is_asked_for: bool) -> Iterator[Finding]:
 
 
 def _about_torch(topics: list[str], **variables: str) -> Iterator[Finding]:
-    """In another process, since a broken torch may crash or hang whoever imports it."""
+    """Runs the checks in another process, since a broken torch may crash or hang its importer."""
     with tempfile.NamedTemporaryFile("r") as answers, tempfile.TemporaryFile() as log:
         command = [sys.executable, "-m", "rankwise._cli._doctor_checks", answers.name]
         environment = _environment() | variables

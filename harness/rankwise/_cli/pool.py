@@ -1,4 +1,4 @@
-"""`rankwise pool up | status | down`."""
+"""`rankwise pool up | status | down`: manages a remote execution cluster on this machine."""
 
 import argparse
 import json

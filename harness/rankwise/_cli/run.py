@@ -21,10 +21,11 @@ from rankwise._supervisor import environment
 # torchrun's options that only say how its agents find and watch each other.
 _OF_AGENTS = ("master-addr", "local-addr", "rdzv-backend", "rdzv-endpoint", "rdzv-conf")
 _OF_AGENTS += ("monitor-interval", "start-method")  # type: ignore[assignment]
+# Settings that get no option here, as they are about tests or torchrun has an option for them.
 _OF_PYTEST = ("adopt", "torchrun", "world_size", "strict_leaks", "shuffle", "max_skips")
-_OF_TORCHRUN = ("restarts",)  # it has an option of its own
+_OF_TORCHRUN = ("restarts",)
 _NEEDS_PYTEST = ("bundles", "record", "repeat", "retries", "schedule")
-# These are meant for a run of tests. Under them pytest could leave the script out, or excuse it.
+# These variables are hidden from pytest, or it might deselect the script or excuse a failure.
 _STEERING = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "RANKWISE_QUARANTINE", "RANKWISE_QUARANTINED")
 _SETTINGS = [
     name
@@ -140,6 +141,7 @@ def _command(arguments: Sequence[str]) -> list[str]:
 
 
 def _as_a_test(options: argparse.Namespace, agent: elastic.Agent, script: elastic.Script) -> int:
+    """Runs the script as the one test of a pytest run, for the options that the plugin provides."""
     hidden = {name: os.environ.pop(name) for name in _STEERING if name in os.environ}
     hidden.pop("PYTEST_PLUGINS", None)  # the ranks' own copy of pytest would load them
     agent = replace(agent, variables={**agent.variables, **hidden})  # the script may run a pytest
@@ -176,14 +178,14 @@ def run(options: argparse.Namespace) -> int:
     return _directly(agent, script, options.words)
 
 
-class _Doubtful(argparse.ArgumentParser):
+class _RaisingParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
 
 
 def as_torchrun(stored: Mapping[str, str]) -> NoReturn:
     """Stand in for the torchrun that a test has started, with the settings of its run."""
-    arguments, parser = sys.argv[1:], _Doubtful("torchrun")
+    arguments, parser = sys.argv[1:], _RaisingParser("torchrun")
     add_arguments(parser)
     settings = _settings.load(stored)
     _settings.use(settings)

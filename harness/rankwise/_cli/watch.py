@@ -17,7 +17,7 @@ from rankwise._watch.one_run import Needs
 from rankwise._watch.uses import RerunPolicy
 from rankwise._watch.warm import WarmProcess
 
-_RERUNS = "RANKWISE_WATCH_RERUNS"  # carries their count across a new start
+_RERUNS = "RANKWISE_WATCH_RERUNS"  # keeps the count of reruns when the watch restarts itself
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def _some(paths: Collection[str]) -> str:
 
 
 def _hiding_libraries(saved: Collection[str], needs: Needs) -> set[str]:
-    """Those of the project's new modules that have the name of one that is imported here."""
+    """The saved files that would shadow a module which the warm process has already imported."""
     search = {os.path.abspath(entry) for entry in (needs.context and needs.context.path) or ()}
     return {
         str(path)
@@ -63,14 +63,14 @@ def _conclude(reruns: RerunPolicy, changed: set[str]) -> tuple[set[str], set[str
 
 
 def _watch(warm: WarmProcess, saves: changes.Saves, reruns: RerunPolicy) -> str | None:
-    """Until the warm process is outdated, and then why it is. None if pytest cannot start."""
+    """Runs tests until the warm process is outdated, and says why. None if pytest cannot start."""
     installed = [entry for entry in sys.path if entry and is_installed(f"{entry}/")]
     warm.uses.hold("modules", installed)
     warm.uses.hold("file", (str(path) for entry in installed for path in Path(entry).glob("*.pth")))
     _say("loading torch and the other libraries")
     needs = warm.run(only_collects=True)
     if saved := _settle(warm, saves, needs):
-        # A library that rewrites a file from native code as it loads would start us for ever.
+        # A library that rewrites a file from native code as it loads would restart us for ever.
         warm.uses.accept(_conclude(reruns, saved)[1])
     first = True
     while True:

@@ -1,4 +1,4 @@
-"""`rankwise worker`."""
+"""`rankwise worker`: checks its options, and then becomes a worker of a pool."""
 
 import argparse
 import os

@@ -94,5 +94,5 @@ def rank_defaults(own: str) -> dict[str, str]:
 
 
 def _in_use(own: str) -> list[Hardware]:
-    """A test may name any backend that torch has, whatever its device. Its own kind wins."""
+    """The kinds whose defaults apply: a test may name any of torch's backends. The last wins."""
     return [*BUILT_IN.values(), named(own)]

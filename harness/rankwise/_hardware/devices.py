@@ -48,7 +48,7 @@ def visible(hardware: Hardware, root: Path = Path("/")) -> Selection:
 def _select_by_index(
     devices: Sequence[Device], masks: Sequence[str], environment: Mapping[str, str]
 ) -> Selection:
-    """Each mask lists indices into what the one before leaves, and ends at the first bad one."""
+    """Applies the masks in turn. Each lists indices into what is left, up to a bad entry."""
     chosen = list(range(len(devices)))
     for variable in masks:
         if variable in environment:

@@ -29,7 +29,7 @@ def descriptions(hardware: Hardware, root: Path = Path("/")) -> list[str]:
 
 
 def satisfies(described: Sequence[str], wanted: str) -> bool:
-    """A lease takes any free device, so all must fit."""
+    """Whether every described device fits the request, since a lease may take any of them."""
     return not wanted or (bool(described) and all(_fits(each, wanted) for each in described))
 
 

@@ -1,4 +1,4 @@
-"""Proves that this torch can use a kind of hardware, and keeps this process fit to fork."""
+"""Proves that this torch can use a kind of hardware, without starting a driver in this process."""
 
 import os
 import sys
@@ -63,9 +63,10 @@ def find_fault(hardware: Hardware, need: int) -> str:
 
 @contextmanager
 def counting_without_driver() -> Iterator[None]:
-    """While tests are imported, has torch count devices as we do, where its way rules out forks.
+    """Makes torch's `device_count()` use our count, for hardware where torch's starts the driver.
 
-    PyTorch's own test utilities ask `is_available()` of every device type when they are imported.
+    PyTorch's own test utilities ask `is_available()` of every device type when they are imported. A
+    template that had started a driver in that way could not fork ranks.
     """
     import torch
 

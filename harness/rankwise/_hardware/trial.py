@@ -1,4 +1,7 @@
-"""Usage: trial.py FILE DEVICE_TYPE BACKEND COUNT [MODULE...]. Writes to FILE what does not work."""
+"""A script that tries devices and their backend. `proof` runs it in a fresh interpreter.
+
+Usage: trial.py FILE DEVICE_TYPE BACKEND COUNT [MODULE...]. It writes to FILE what does not work.
+"""
 
 import importlib
 import os

@@ -34,10 +34,12 @@ class Load(wire.Record):
 
 @dataclass(frozen=True)
 class Loaded(wire.Record):
+    """A template's answer, once its imports are done."""
+
     variables: tuple[str, ...]  # those that the imports read
-    hazard: str | None
-    imported: tuple[str, ...] = ()  # what its parent could import for the next template
-    made: str | None = None  # what two forks would share
+    hazard: str | None  # why this process is unsafe to fork
+    imported: tuple[str, ...] = ()  # modules that a root could import ahead, for later templates
+    made: str | None = None  # what the imports made that two forks would share
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Reading(wire.Record):
 
 
 def _load(load: Load, on_first_read: Callable[[str], None] | None = None) -> BaseException | None:
+    """Runs the imports, and returns what they raised."""
     global loading, runner
     loading, runner = True, load.runner
     tree.allow_tracing_by(load.runner)
@@ -85,7 +88,7 @@ def _import_template(load: Load, on_first_read: Callable[[str], None]) -> BaseEx
     entrance = load.context.node if load.module else None
     with place.visiting(entrance):
         error = _load(load, on_first_read)
-    # torch's own sockets go unheard, but not its asking where to connect.
+    # torch's native sockets raise no audit event, but torch reads MASTER_ADDR before it connects.
     connects = "MASTER_ADDR" in imports.readers
     if entrance and (connects or shared_state.made()):
         _note_node("")

@@ -46,7 +46,7 @@ def datagram_pair() -> tuple[socket.socket, int]:
 
 
 class Handle:
-    """News of one request to a fork server. For a spawn, this is the handle on the child."""
+    """The answers to one request to a fork server, such as a child's pid and its exit code."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -134,7 +134,7 @@ class ForkClient:
 
 
 class Keeper(ForkClient):
-    """Starts programs, and owns the scratch folder."""
+    """The runner's handle on the keeper, which starts programs and owns the scratch folder."""
 
     def __init__(self) -> None:
         control, far = datagram_pair()
@@ -163,7 +163,7 @@ class Keeper(ForkClient):
         return tree.alive(self._process.pid)
 
     def with_short_tmpdir(self, context: Context) -> Context:
-        """Another name for the same folder, if a socket's path would not fit beneath its own."""
+        """Points TMPDIR at a short link to itself, if a socket's path would not fit beneath it."""
         short = self._short_names.get(context.environment.get("TMPDIR"))
         if short is None:
             return context

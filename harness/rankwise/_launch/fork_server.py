@@ -23,7 +23,8 @@ from rankwise._launch import tree
 Request = dict[str, Any]
 Spawned = tuple[Request, list[int]]
 
-_MANY_FORKS = 17  # by then, scattered pages have cost about as much as gathering them will
+# After this many forks, small pages have cost about as much as `tree.gather_pages` will.
+_MANY_FORKS = 17
 
 
 class ForkServer:

@@ -34,7 +34,7 @@ class Shared(Protocol):
 
 
 class LocalLauncher:
-    """Ranks for one test module."""
+    """Starts the ranks of one test module. It keeps idle spares, so the next test need not wait."""
 
     def __init__(self, shared: Shared, recipe: Recipe, fresh: bool) -> None:
         self.recipe = recipe
@@ -147,6 +147,7 @@ class LocalLauncher:
                 )
 
     def _avoid(self, hazard: str, preloaded: bool) -> None:
+        """A template is unsafe to fork. Try again without our preloads, and then stop forking."""
         for template in self.templates:
             template.spent = True
         self._tidy_up()

@@ -1,4 +1,4 @@
-"""What every launcher gives the supervisor."""
+"""The types that every launcher shares with the supervisor: a recipe in, and processes out."""
 
 import contextlib
 import os
@@ -55,7 +55,7 @@ class Process:
         return [] if ended else tree.stop_descendants(self.handle.pid or 0)
 
     def launcher_output(self) -> str:
-        """Once it is dead: what another process printed on its behalf."""
+        """What another process, such as mpiexec, printed on behalf of this one as it died."""
         return ""
 
     def discard(self) -> None:

@@ -45,7 +45,7 @@ class ProcessRegistry:
             self.turn.acquire()
 
     def borrow(self, notify: Callable[[str], None]) -> None:
-        """In a fork of the owner: use its keeper and its roots, and leave them running."""
+        """Lets a fork of the owner use the keeper and the roots. `close` leaves them running."""
         self._owner, self._notify, self._borrowed = os.getpid(), notify, list(self._roots)
 
     def tell_once(self, text: str) -> None:
@@ -65,7 +65,7 @@ class ProcessRegistry:
         return self._roots[-1]
 
     def warm_root(self, recipe: Recipe, context: Context, wait: Waiter) -> Template:
-        """A root that fits and has all that is in `imported`, or else one with a hazard."""
+        """Waits for a root that fits and has loaded all of `imported`, or that has a hazard."""
         while True:
             root = self.root(recipe, context)
             while not root.is_ready and root.hazard is None:

@@ -19,7 +19,7 @@ from rankwise._launch.process import Process, Recipe, Waiter, fork_rank
 
 
 class RunnerFork:
-    """Starts one set of ranks."""
+    """Starts one set of ranks, from a fork server that is itself a fork of the runner."""
 
     def __init__(self, keeper: Keeper, recipe: Recipe) -> None:
         self.labels: dict[str, str] = {}
@@ -53,7 +53,7 @@ class RunnerFork:
         return [fork_rank(self._client, self._keeper, self._context) for _ in contexts]
 
     def prepare(self, imported: Collection[str] = ()) -> None:
-        """The next launch will fork the runner as it is then."""
+        """Nothing can be prepared: the next launch must fork the runner as it is then."""
 
     def close(self) -> None:
         self._client.close()

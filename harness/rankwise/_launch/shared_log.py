@@ -13,7 +13,10 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def turn(log: str, wait: bool) -> Iterator[Callable[[], bytes]]:
-    """Gives a function that takes what is new. Without `wait`, that is nothing if it is locked."""
+    """Locks the log, and yields a function that returns the bytes not yet passed on.
+
+    Without `wait`, the function returns no bytes if the other process holds the lock.
+    """
     with open(f"{log}.shown", "ab", 0) as mark:
 
         def take() -> bytes:

@@ -1,4 +1,8 @@
-"""The runner's side of a template: starting it, and knowing when it no longer fits."""
+"""The runner's side of a template: starting it, and knowing when it no longer fits.
+
+A template is a process that has done the slow imports, and forks ranks on request. It fits a test
+if a new interpreter would import the same: no variable that its imports read has changed.
+"""
 
 import functools
 import os

@@ -110,7 +110,7 @@ def signal_thread(thread: int, number: int) -> bool:
 
 
 def stop_descendants(pid: int) -> list[int]:
-    """SIGSTOP all below a stopped process. None is reaped then, so the ids stay theirs."""
+    """SIGSTOPs all below a stopped process. A stopped parent reaps nothing, so no pid is reused."""
     found = [pid]
     for parent in found:
         deadline = time.monotonic() + GRACE

@@ -9,6 +9,8 @@ from typing import Any
 
 
 class AfterImport:
+    """An import hook. It finds the module in the usual way, and calls `change` once it has run."""
+
     def __init__(self, name: str, change: Callable[[Any], None]) -> None:
         self._name, self._change = name, change
 

@@ -91,7 +91,7 @@ def down(directory: Path) -> bool:
 
 @contextmanager
 def _turn(directory: Path) -> Iterator[None]:
-    """Keeps other commands out, so that whoever finds LOCK held also finds its holder's PID."""
+    """Locks out other commands. Otherwise one could find LOCK held, and PID not yet written."""
     with (directory / "command.lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})

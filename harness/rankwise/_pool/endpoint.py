@@ -1,6 +1,6 @@
-"""The pool that Bazel's flags name, and whether it answers. Bazel waits minutes for a silent one.
+"""Finds the pool that Bazel's flags name, and checks that it answers.
 
-bazelw runs this on the host's Python.
+Bazel itself would wait minutes for a silent pool, so bazelw runs this first, on the host's Python.
 """
 
 import shlex
@@ -94,7 +94,11 @@ def find_fault(flags: Mapping[str, str], workspace: Path) -> tuple[str, str] | N
 
 
 def remote_flags(arguments: list[str], workspace: Path) -> dict[str, str]:
-    """Returns the endpoint and the certificates by flag, or nothing unless they are plain."""
+    """The values of the endpoint's and the certificates' flags, as Bazel would see them.
+
+    The result is empty if the command is not remote. It is also empty if the rc files do something
+    that we do not follow, such as an import: a wrong guess would refuse a command that works.
+    """
     arguments = _joined(arguments[: arguments.index("--")] if "--" in arguments else arguments)
     if "--config=remote" not in arguments or not _COMMANDS & set(arguments):
         return {}

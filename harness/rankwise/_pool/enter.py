@@ -45,7 +45,7 @@ def _tether(parent: str, number: str, *command: str) -> int:
 
 
 def _demote(*command: str) -> int:
-    """Another account could not read root's cache; root under another number can."""
+    """PostgreSQL refuses uid 0. Another user could not read root's cache, so we renumber root."""
     import ctypes
 
     group = os.getegid()

@@ -1,4 +1,4 @@
-"""The platform properties by which actions and workers find each other."""
+"""What an action needs and what a worker offers. Both travel as platform properties."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass

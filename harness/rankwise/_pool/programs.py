@@ -43,7 +43,7 @@ def environment() -> dict[str, str]:
 
 
 def load_added_hardware() -> None:
-    """Inside the environment: reads the declarations that the command's own Python has."""
+    """In a pool's process: loads the kinds of hardware that the user's own Python declares."""
     own = list(sys.path)
     sys.path += filter(None, os.environ.get(_HARDWARE_PATH, "").split(os.pathsep))
     try:
@@ -53,7 +53,7 @@ def load_added_hardware() -> None:
 
 
 def path(name: str) -> str:
-    """Inside the environment: where one of its programs is."""
+    """In a pool's process: the path of one of the environment's programs."""
     if name.startswith("buildbox-"):
         return f"{sysconfig.get_path('platlib')}/buildstream/subprojects/buildbox/{name}"
     return f"{sys.prefix}/bin/{name}"

@@ -68,7 +68,7 @@ def _remove_unless_in_use(directory: Path) -> bool:
 
 
 def _has_process(directory: Path) -> bool:
-    """Whether one was started from the directory, or has loaded a file of it."""
+    """Whether any process was started from the directory, or has loaded a file in it."""
     spellings = {os.fsencode(f"{each}/") for each in (directory, directory.resolve())}
     for process in filter(str.isdigit, os.listdir("/proc")):
         for name in ("cmdline", "maps"):

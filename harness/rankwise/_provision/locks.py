@@ -7,7 +7,7 @@ from pathlib import Path
 from .cache import ProvisionError
 
 CHECKOUT = Path(__file__).resolve().parents[3]
-# The first travels with the package. The second exists only in a checkout.
+# The locks in PACKAGED are installed with rankwise. DIRECTORY exists only in a checkout.
 PACKAGED = Path(__file__).resolve().parent / "packaged"
 DIRECTORY = CHECKOUT / "third_party/locks"
 

@@ -72,7 +72,7 @@ def solve(wanted: Sequence[str], python: str, preferred: Mapping[str, str]) -> l
             *(f"--excludes={excluded}", f"--output-file={solution}"),
         )
         wheels = parse(solution.read_text())
-    # That form has the hashes of every system's wheels, often hundreds. This one has only ours.
+    # The solution has the hashes of every system's wheels, often hundreds. A pylock has only ours.
     pins = [wheel.requirement for wheel in wheels]
     options = ("--no-deps", "--generate-hashes", "--format=pylock.toml")
     ours = bootstrap.compile_wheels(doing, pins, python, *options)
@@ -122,7 +122,10 @@ def canonical(name: str) -> str:
 
 
 def _forget_location(folder: Path) -> None:
-    """uv links files from its cache, so each is replaced and never written in place."""
+    """Removes the paths of this machine from the folder, so that its bytes are the same anywhere.
+
+    Each file is replaced, never written in place, because uv hard-links it to its cache.
+    """
     for script in filter(Path.is_file, folder.glob("bin/*")):
         content = script.read_bytes()
         if match := _SHEBANG.match(content):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MARK = "[redacted]"
 LABEL = re.compile(r"\[redacted:(\w+)(?::([0-9a-f]+))?\]")
 _IDS = {"test", "before", "started", "selected", "deselected"}
-# Our own words, on which readers rely. A password may happen to be one of them.
+# These fields hold our own words, which readers rely on. They stay even if a password equals one.
 _STRUCTURE = {"format", "outcome", "phase", "kind", "hardware", "created", "type", "timestamp"}
 
 
@@ -34,24 +34,28 @@ def _replaced(text: str, spans: Sequence[search.Span], labels: bool) -> str:
 
 
 def cut(text: str) -> str:
-    """A message or a log, without its secrets."""
+    """Returns a message or a log with MARK in place of each secret."""
     return _replaced(text, search.anywhere(text), labels=False)
 
 
 def label(text: str) -> str:
-    """A setting or an argument, with a label in place of each secret."""
+    """Returns a setting or an argument with a label in place of each secret."""
     return _replaced(text, search.anywhere(text), labels=True)
 
 
 def label_id(test: str) -> str:
-    """A password such as "postgres" may also be a folder's name, and renames no test there."""
+    """Labels the secrets in a test's id.
+
+    Before the parameters, only a random-looking secret counts. A password such as "postgres" may
+    also be a folder's name, and must not rename the tests in it.
+    """
     spans, parameters = search.anywhere(test), len(test.partition("[")[0])
     kept = [s for s in spans if s.start >= parameters or rules.looks_random(test[s.start : s.end])]
     return _replaced(test, kept, labels=True)
 
 
 def label_words(words: Sequence[str]) -> list[str]:
-    """A command line. A short secret is recognised only after its option, the word before it."""
+    """Labels a command line. A short secret is recognised only by the option before it."""
     return [
         label(f"{before} {word}").removeprefix(f"{before} ")
         if re.fullmatch(r"--?[\w.-]+", before) and label(before) == before
@@ -61,7 +65,7 @@ def label_words(words: Sequence[str]) -> list[str]:
 
 
 def label_file(name: str, data: bytes) -> bytes | None:
-    """A file's content. None if it is binary and holds a secret, since a label would damage it."""
+    """Labels a file's content. None for a binary file with a secret, which a label would damage."""
     text = os.fsdecode(data)
     spans = search.whole(text, is_code=name.endswith(".py"))
     if spans and b"\0" in data:
@@ -74,7 +78,7 @@ def _is_secret_property(pair: Mapping[str, str]) -> bool:
 
 
 def cut_data(data: Any, field: str = "") -> Any:
-    """What is about to become JSON. Cutting the JSON itself could leave it malformed."""
+    """Cuts secrets from data that is about to become JSON. Cutting the JSON could break it."""
     if isinstance(data, str) and data and field not in _STRUCTURE:
         return label_id(data) if field in _IDS else cut(data)
     if field == "user_properties" and isinstance(data, dict) and _is_secret_property(data):
@@ -113,6 +117,6 @@ def restore(text: str, escape: Callable[[str], str] = str) -> str:
 
 
 def variables_in(text: str) -> Iterator[str]:
-    """In words, what a user must set to supply each label."""
+    """Names the variable that a user must set for each label in the text."""
     for name, digest in LABEL.findall(text):
         yield f"{name} (to the value that it had)" if digest else name

@@ -12,7 +12,7 @@ from typing import Any
 
 from rankwise._secrets import rules
 
-TOPIC = "secret"  # of the note in which a rank tells of one
+TOPIC = "secret"  # the topic of the note in which a rank reports a secret
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,11 @@ class Secret:
     is_given: bool = False  # the run began with it, so its name stands for no other value
 
     def label(self, spelt: str) -> str:
-        """A name outlasts a change of the token, so a test keeps its history. A digest does not."""
+        """The label for one spelling of this secret.
+
+        It has no digest if the name is enough, so a test keeps its history when its token is
+        renewed.
+        """
         if self.is_given and spelt in (self.value, rules.as_in_id(self.value)):
             return f"[redacted:{self.name}]"
         return f"[redacted:{self.name}:{_digest(spelt)}]"
@@ -35,7 +39,7 @@ _listeners: list[Callable[[Secret], object]] = []
 
 @functools.cache
 def _digest(text: str) -> str:
-    """Short and slow, so that it tells tests apart but is of little use for guessing a password."""
+    """A short, slow hash. It tells tests apart, but is of little use for guessing a password."""
     data = text.encode(errors="backslashreplace")
     return hashlib.pbkdf2_hmac("sha256", data, b"rankwise", 5000)[:3].hex()
 
@@ -62,7 +66,7 @@ def add_command(words: Sequence[str]) -> None:
 
 @functools.cache
 def everything() -> Sequence[Secret]:
-    """A list that only grows. The first call reads the process's variables and command line."""
+    """All known secrets, in a list that only grows. The first call reads variables and options."""
     variables = sorted(os.environ.items())
     # A conftest.py may have taken a token out of the environment, to keep it for itself.
     with contextlib.suppress(OSError):
@@ -76,7 +80,7 @@ def everything() -> Sequence[Secret]:
 
 
 def hear(told: Mapping[str, str]) -> None:
-    """Of a secret that a rank has set."""
+    """Adds a secret that a rank has reported."""
     everything()  # or one that the run began with would be labelled as if a test had made it
     add(Secret(told["name"], told["value"]))
 

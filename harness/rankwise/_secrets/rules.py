@@ -21,7 +21,7 @@ _ORDINARY_NAME = re.compile(
     r"|(^|_)(SORT|CACHE|PUBLIC|GIT_CONFIG|TEXT|LABEL|INPUT|OUTPUT|METRIC|STATE_DICT)_KEY"
     r"|(^|_)(MON|HOT|TUR|P)KEY(_|$)"
 )
-# In an option or a field, a word after these makes another thing of them, as in --token-selection.
+# In an option or a field, these words name no secret if another follows, as in --token-selection.
 _COMPOUND = re.compile(r"(TOKEN|KEY|AUTH|PASS|PRIVATE)_(?!ID$|VALUE$|\d+$)")
 _ORDINARY_VALUE = re.compile(
     r"true|false|yes|no|on|off|none|null|auto|default|(en|dis)abled|required|optional|[\d.]{0,7}"
@@ -76,7 +76,7 @@ def is_ordinary(value: str) -> bool:
 
 
 def is_placeholder(value: str) -> bool:
-    """Such as $TOKEN in a script, {password} in a traceback's source line, or our own label."""
+    """Whether it only stands for a secret, as $TOKEN, {password} and our own labels do."""
     return bool(_PLACEHOLDER.fullmatch(value))
 
 
@@ -90,14 +90,14 @@ def is_mixed(text: str) -> bool:
 
 
 def is_credential(name: str, value: str) -> bool:
-    """For a pair that was only seen in some output, where a name alone proves too little."""
+    """Whether a name and value seen in output are a secret. The value must look like one too."""
     if not is_secret_name(name):
         return False
     return looks_random(value) and " " not in value and not is_ordinary(value)
 
 
 def in_variable(name: str, value: str) -> Iterator[tuple[str, str]]:
-    """Each secret that a variable holds, after the name of a variable that could supply it."""
+    """Each secret that a variable holds, as (the name of a variable to supply it, its value)."""
     is_pin = value.isdigit() and len(value) >= 4 and "PASSW" in name.upper()
     if is_secret_name(name) and (is_pin or not is_ordinary(value)):
         yield as_variable(name), value

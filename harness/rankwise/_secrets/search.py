@@ -8,8 +8,8 @@ from typing import NamedTuple
 from rankwise._secrets import known, rules
 from rankwise._secrets.known import Secret
 
-# Every _STEP characters, the next _GRAM are looked up. That meets each piece of a secret that has
-# _PIECE characters or more, at a cost that does not grow with the number of secrets.
+# At every _STEP-th character, we look up the next _GRAM characters in an index. That finds each
+# piece of a secret that is _PIECE or more long, at a cost that does not grow with their number.
 _GRAM, _STEP, _PIECE = 4, 3, 6
 _LONG_PIECE = 12  # a shorter one counts only at a secret's start, or where text was clipped
 # Most logs have none of these, and are spared the slow search below.
@@ -53,12 +53,13 @@ _index = _Index()
 
 
 def anywhere(text: str) -> list[Span]:
+    """The secrets in a message or a log, including pieces and those that only their name shows."""
     _index.update()
     return _merged(text, [*_pieces(text), *_by_context(text)])
 
 
 def whole(text: str, is_code: bool) -> list[Span]:
-    """For a file that must still work: only known secrets, and in code no plain identifier."""
+    """The known secrets in a file that must still work. In code, an identifier is left alone."""
     _index.update()
     spans = []
     for spelt, secret in _index.long.items():
@@ -134,7 +135,7 @@ def _secret(name: str, value: str) -> Secret:
 
 
 def _merged(text: str, spans: Iterable[Span]) -> list[Span]:
-    """In order, and none overlapping. A label stays as it is, so that cutting twice is harmless."""
+    """Sorts the spans and joins overlaps. Labels are left alone, so cutting twice is harmless."""
     merged: list[Span] = []
     for span in sorted(spans, key=lambda span: (span.start, -span.end)):
         if merged and span.start < merged[-1].end:

@@ -23,7 +23,7 @@ _IDLE = 20  # a pause is at least this many times as long as the look before it
 
 
 class Saves:
-    """The kernel's news of code. It is prompt, and covers what only a subprocess has read."""
+    """Hears of saved code from the kernel. That is prompt, and covers what subprocesses read."""
 
     def __init__(self) -> None:
         self._saved: queue.SimpleQueue[set[str] | Exception] = queue.SimpleQueue()
@@ -62,7 +62,7 @@ class Saves:
             ready.set()
 
     def unused(self, known: States, seconds: float = 0) -> set[str]:
-        """Wait that long for a save. Return all since the last call that `known` cannot show."""
+        """Waits up to `seconds` for a save. Returns the newly saved files that `known` lacks."""
         saved: set[str] = set()
         with contextlib.suppress(queue.Empty):
             while True:
@@ -94,7 +94,7 @@ class Saves:
 
 
 def forget_bytecode(sources: Iterable[str]) -> None:
-    """A save while a file is being compiled leaves bytecode that is newer than it, yet stale."""
+    """Deletes the sources' bytecode. A save during compilation leaves some that only looks new."""
     for source in (path for path in sources if path.endswith(".py")):
         folder = os.path.dirname(importlib.util.cache_from_source(source))
         for cached in Path(folder).glob(f"{glob.escape(Path(source).stem)}.*.pyc"):

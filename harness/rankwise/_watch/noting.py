@@ -184,7 +184,7 @@ def _source_of(bytecode: str) -> str | None:
 
 
 def _drop_if_older(bytecode: str, source: str) -> None:
-    """Python and pytest take a file for unchanged if its length and its second are the same."""
+    """Deletes stale bytecode. Python would use it after an edit of equal length in one second."""
     if not is_installed(source):
         changed = max(os.stat(source).st_ctime_ns, os.lstat(source).st_ctime_ns)
         if changed >= os.stat(bytecode).st_mtime_ns:

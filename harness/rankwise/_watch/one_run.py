@@ -19,7 +19,7 @@ from rankwise._watch.noting import CONFIGURATIONS, Noter, module_files
 
 @dataclass
 class Needs:
-    """What a run turned out to use."""
+    """What a run turned out to use, so that the warm process can load it for the next run."""
 
     settings: _settings.Settings | None = None
     root: str = ""
@@ -46,7 +46,7 @@ class Tracking:
 
 
 class WatchPlugin:
-    """The plugin of a run."""
+    """The pytest plugin of one run. It lends the warm templates, and fills in `needs`."""
 
     def __init__(
         self,

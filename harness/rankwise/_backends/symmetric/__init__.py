@@ -40,7 +40,7 @@ def simulate(device_type: str, its_habits: habits.DeviceHabits) -> None:
 
 
 def _prepare(device: Any) -> None:
-    """Anything but a device is left for torch to refuse."""
+    """Registers our allocator for the device's type, unless it has one. torch refuses bad input."""
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device) and device.type in ("cpu", *habits.simulated):
@@ -53,14 +53,14 @@ def _prepare(device: Any) -> None:
 
 
 def _current(device: Any) -> contextlib.AbstractContextManager[Any]:
-    """torch asks which device an address is on. A simulated one answers with the current device."""
+    """Makes a simulated device current, since its new memory is attributed to the current one."""
     if isinstance(device, str | torch.device) and torch.device(device).type in habits.simulated:
         return torch.accelerator.device_index(torch.device(device).index)
     return contextlib.nullcontext()
 
 
 def _free(address: int) -> None:
-    """torch never frees a persistent allocation. Ours ignores an address that is not its own."""
+    """Frees a persistent allocation, which torch never does. A foreign address is ignored."""
     if _registered:
         from rankwise._backends.symmetric import native
 
@@ -88,7 +88,7 @@ def _empty(original: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
 
 
 def _refuse_across_nodes(group_name: Any) -> None:
-    """For a real device, whose driver knows that the nodes are one machine."""
+    """Refuses a group that spans simulated nodes. A real driver sees one machine, and would not."""
     from rankwise._backends.symmetric.rendezvous import ACROSS_NODES
 
     c10d, per_node = torch.distributed.distributed_c10d, int(os.environ["LOCAL_WORLD_SIZE"])

@@ -1,8 +1,8 @@
-"""Waits for a peer, in the open: deadlock reports see each one.
+"""Waits for a peer, and enters the wait in the operation log so that deadlock reports show it.
 
-No GroupLog counts these operations. A test may write to a signal pad itself, or catch a timeout
-and go on, so counts would prove nothing. A waiting rank simply needs its peer (a send or a recv),
-or the members that are not waiting in the same place (a join).
+No GroupLog counts these operations. A test may write to a signal pad itself, or catch a timeout and
+go on, so counts would prove nothing. A waiting rank simply needs its peer (a send or a recv), or
+the members that are not waiting in the same place (a join).
 """
 
 import contextlib
@@ -22,9 +22,9 @@ _serial = itertools.count(1)
 
 @contextlib.contextmanager
 def visibly(operation: Operation) -> Iterator[Until]:
-    """Yields `until(attempt)`, which is false if the operation's timeout passes first.
+    """Yields `until(attempt)`, which repeats `attempt` and is false if the timeout passes first.
 
-    An attempt that fails must have slept.
+    An attempt that fails must have slept, or the loop would spin.
     """
     # Two waits must differ, or a rank that is seen twice in a loop would seem not to have moved.
     spare_field = "tag" if operation.kind == "join" else "number"

@@ -17,7 +17,7 @@ _NAP_MICROSECONDS = 10_000
 
 
 def perform(team: Team, verb: str, peer: int, channel: int, timeout_ms: int) -> None:
-    """A timeout of 0 means none."""
+    """Does one barrier, put_signal or wait_signal. A timeout of 0 means no limit."""
     if not 0 <= peer < team.size:
         raise Refusal(f"{verb}: rank {peer} is not in this group of {team.size}")
     if not 0 <= channel < (channels := team.pad_bytes // _SLOT_BYTES // team.size):

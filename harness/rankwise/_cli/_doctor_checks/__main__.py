@@ -1,6 +1,7 @@
-"""Usage: python -m rankwise._cli._doctor_checks FILE. Appends each finding about torch to FILE as JSON.
+"""The process in which the doctor imports torch. Its one argument is a file for the findings.
 
-With RANKWISE_SIMULATE set, the one finding is whether simulation works.
+It appends each finding as a line of JSON, so a crash loses none of the earlier ones. With
+RANKWISE_SIMULATE set, the one finding is whether simulation works.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""What the operating system offers."""
+"""The doctor's checks that need no torch: shared memory, and the pool."""
 
 import os
 import shutil
@@ -56,7 +56,7 @@ def _local_pool() -> Finding:
 
 
 def _has_namespaces() -> bool:
-    """Without `unshare` to ask, assume so: a worker checks for itself."""
+    """Whether a user namespace can be made. Without `unshare` to try, we assume that it can."""
     unshare = shutil.which("unshare")
     command = [str(unshare), "--user", "--map-root-user", "true"]
     return not unshare or subprocess.run(command, capture_output=True).returncode == 0

@@ -1,4 +1,4 @@
-"""What torch can do here, found by doing it."""
+"""The doctor's checks that import torch. Each finds out whether something works by doing it."""
 
 import os
 import shlex
@@ -22,7 +22,7 @@ _CPP20 = "#include <span>\ntemplate <class T> concept Sized = sizeof(std::span<T
 
 
 def topics() -> list[str]:
-    """What `findings` yields, in order."""
+    """The topics of what `findings` yields, in order. After a crash, they tell which check died."""
     accelerators = [hardware.name for hardware in kinds() if hardware.is_accelerator]
     return ["torch", "backends", "fork", "cpu", "rpc", *accelerators, "mpi", "compiler", "patches"]
 
@@ -65,7 +65,7 @@ def findings() -> Iterator[Finding]:
 
 
 def simulation() -> Finding:
-    """Needs a process whose settings ask for simulated devices from its start."""
+    """Tries simulated devices. This process must have been started with simulation on."""
     hardware = named(_settings.current().device)
     did = f"ran an all_reduce on simulated {hardware.name} and {hardware.backend}"
     cure = "Simulated devices need a CPU build of torch, and once a C++20 compiler."

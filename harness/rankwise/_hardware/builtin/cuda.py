@@ -34,7 +34,7 @@ def _discover(root: Path) -> list[Device]:
 
 
 def _make_nodes(root: Path, nodes: list[str]) -> None:
-    """The driver makes its nodes on demand, with a setuid helper that no sandbox can run."""
+    """Creates missing device nodes. The driver would do so on demand, but cannot in a sandbox."""
     helper = root / "usr/bin/nvidia-modprobe"
     if not numbered(root / "dev", "nvidia"):
         minors = [node.removeprefix("nvidia") for node in nodes]
@@ -44,7 +44,7 @@ def _make_nodes(root: Path, nodes: list[str]) -> None:
 
 
 def _capability(root: Path, model: str) -> str:
-    """Such as `sm90`. No file of the kernel's has it. Where the model is unknown, the lowest."""
+    """Asks nvidia-smi for a compute capability, such as `sm90`. With no model, the lowest."""
     programs = [root / folder / "nvidia-smi" for folder in _PROGRAM_FOLDERS]
     query = ["--query-gpu=name,compute_cap", "--format=csv,noheader"]
     listing = "".join(_run(program, *query) for program in programs if program.exists())

@@ -1,4 +1,4 @@
-"""Python's audit events, for the length of a block."""
+"""Listens to Python's audit events for the length of a block."""
 
 import contextlib
 import functools
@@ -14,5 +14,6 @@ def hooked(hear: Callable[[str, tuple[Any, ...]], None]) -> Iterator[None]:
     try:
         yield
     finally:
-        # An audit hook cannot be removed. This leaves one that runs no Python.
+        # An audit hook cannot be removed, and would slow every rank. So we turn the partial into
+        # a call of a builtin that does nothing.
         hook.__setstate__(({}.get, (), None, None))  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from rankwise._launch.nodes import questions
 
 _PATIENCE = 3  # seconds; the trial fork needs a few milliseconds
 _BAD_FORK = 3  # its exit code where torch knows that the driver was started
-# A thread that is in one of these works for the code of its own process.
+# A plugin's thread that is in one of these files may serve the tests, so ranks would miss it.
 _SERVING = ("/conftest.py", "/queue.py", "/concurrent/futures/thread.py")
 
 _of_plugins: set[threading.Thread] = set()

@@ -1,4 +1,8 @@
-"""Imports on behalf of many ranks: what they depended on, and what they must not hand down."""
+"""Watches the imports that a template does on behalf of many ranks.
+
+It notes the variables that they read, since a rank with other values needs another template. It
+also keeps their clean-up from the ranks, or the first rank to exit would delete what all share.
+"""
 
 import atexit
 import contextlib
@@ -22,8 +26,9 @@ _aside: dict[int, dict[Any, Any]] = {}  # finalizers, by the process that is to 
 _frozen: list[weakref.ref[Any]] = []  # what the test's imports made that has a `__del__`
 _of_the_run: dict[int, object] = {}  # such objects that no rank may finalize, by id
 
-EVERY_VARIABLE = "="
-NODE = "=node"  # counts as a variable, which differs for each node of each world
+# Two names that no real variable can have. They stand for other things that an import depends on.
+EVERY_VARIABLE = "="  # it searched the whole environment
+NODE = "=node"  # it asked about its node, which differs for each node of each world
 
 readers: dict[str, set[str]] = {}  # for each variable that was read, the files that read it
 test_module: ModuleType | None = None  # in a template and its ranks
@@ -58,7 +63,7 @@ def finalizable() -> list[Any]:
 
 @contextlib.contextmanager
 def never_finalized() -> Iterator[None]:
-    """For what all ranks share: the first to exit would delete it. Files are still flushed."""
+    """Ranks will not finalize what the block makes, as they share it. Files are still flushed."""
     before = {id(each): each for each in finalizable()}
     yield
     made = (each for each in finalizable() if id(each) not in before)
@@ -66,7 +71,7 @@ def never_finalized() -> Iterator[None]:
 
 
 def note_finalizable() -> None:
-    """Call this before `gc.freeze`, after which the collector does not list them."""
+    """Remembers the objects with a `__del__`. After `gc.freeze` the collector hides them."""
     found, _frozen[:] = finalizable(), []
     for each in found:
         with contextlib.suppress(TypeError):  # its class allows no weak reference
@@ -124,12 +129,12 @@ def watched(on_first_read: Callable[[str], None] | None = None) -> Iterator[None
 
 
 def disown() -> None:
-    """After a fork: the first rank to exit must not delete a folder that all of them share."""
+    """In a fork: drops the inherited finalizers, which could delete a folder that others use."""
     _FINALIZERS.clear()
 
 
 def set_aside() -> None:
-    """The same, ahead of many forks: torch has hundreds, and each fork would copy their pages."""
+    """Like `disown`, but once before many forks. In each fork it would copy hundreds of pages."""
     _aside.setdefault(os.getpid(), {}).update(_FINALIZERS)
     _FINALIZERS.clear()
 

@@ -59,7 +59,7 @@ def _written() -> int:
 
 
 class _Tally:
-    """The bytes written while it is on."""
+    """Counts the bytes that are written while it is switched on."""
 
     def __init__(self) -> None:
         self.total, self._on = 0, False
@@ -126,7 +126,7 @@ _unwatched: set[object] = set()
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For what belongs to the run and not to the import, as a plugin's configuration does."""
+    """What the block makes belongs to the run, as a plugin's files do, and is not counted."""
     before = _made.keys() | _held().keys()
     try:
         with _counting(False):

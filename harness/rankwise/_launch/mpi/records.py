@@ -31,7 +31,7 @@ def defaults_beside(kind: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class PlaceRequest(Record):
-    """The rank asks for its Place. Before it has imported this module, it could not read one."""
+    """The rank asks for its Place. It could not decode one until it had imported this module."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The files that MPI keeps in /dev/shm, and removes only in MPI_Finalize."""
+"""Removes MPI's files in /dev/shm. MPI does so only in MPI_Finalize, so a crash would leak them."""
 
 import contextlib
 import os

@@ -36,7 +36,7 @@ class NodeServer:
         return self.process.handle.poll()
 
     def greeting(self, wait: Waiter) -> NodeAnswer:
-        """Its `problem` says why this machine allows no namespaces."""
+        """The server's first answer. Its `problem` says why this machine allows no namespaces."""
         if self._greeting is None:
             wait(self.process.channel, self.process)
             self._greeting = self._receive()

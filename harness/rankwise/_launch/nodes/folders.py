@@ -21,7 +21,7 @@ _HANDED_OUT = re.compile(r"(tmp|pymp-|sem\.mp-|psm_)[a-z0-9_]{8}|torch_\d+_\d+")
 
 
 def _age() -> float:
-    """Of this process, in seconds."""
+    """How many seconds ago this process started."""
     ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
     return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
@@ -31,7 +31,7 @@ def temporary(context: Context) -> str:
 
 
 def private(context: Context, needed: Collection[str]) -> dict[str, list[str]]:
-    """Each such folder, outer ones first, with the names in it that stay shared."""
+    """The folders that a node has to itself, outer ones first, each with its shared entries."""
     places = [*needed, context.directory, *filter(None, context.path or ()), sys.prefix]
     places = [form(path) for path in places for form in (os.path.abspath, os.path.realpath)]
     files = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))

@@ -41,12 +41,12 @@ def own_users() -> None:
 
 
 def has_user_number() -> bool:
-    """Without one, no file can be made in what `mount_memory` mounts."""
+    """Whether our uid is mapped. If not, no file can be made in what `mount_memory` mounts."""
     return bool(Path("/proc/self/uid_map").read_text())
 
 
 def own_directories() -> None:
-    """A thread that shares its root and working directory cannot enter a mount namespace."""
+    """Stops sharing the root and working directory with other threads, as `enter` requires."""
     _call("unshare", _DIRECTORIES)
 
 

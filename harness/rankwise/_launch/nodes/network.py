@@ -19,7 +19,7 @@ def hosts_file(count: int) -> str:
 
 
 class Switch:
-    """In the network namespace where it was made, wherever the process goes afterwards."""
+    """Bridges that join the nodes. They stay in the namespace where the switch was made."""
 
     def __init__(self) -> None:
         self._netlink = IPRoute()
@@ -35,7 +35,7 @@ class Switch:
         return _BRIDGES + side
 
     def plug_in(self, node: int, namespace: int) -> None:
-        """The process must be in `namespace`, the node's."""
+        """Connects a node. This process must be in `namespace`, the node's network namespace."""
         far = {"ifname": INTERFACE, "index": _CARD, "net_ns_fd": namespace}
         near = {"ifname": f"port{node}", "index": _PORTS + node, "master": self._bridge(0)}
         self._netlink.link("add", kind="veth", peer=far, state="up", **near)
@@ -46,7 +46,7 @@ class Switch:
                 netlink.link("set", index=index, state="up")
 
     def split(self, sides: Sequence[int]) -> None:
-        """Every link stays up, and packets between sides vanish, so no connection is told."""
+        """Moves each node to the bridge of its side. Packets vanish, and no connection is told."""
         for node, side in enumerate(sides):
             if side != self._sides[node]:
                 self._netlink.link("set", index=_PORTS + node, master=self._bridge(side))

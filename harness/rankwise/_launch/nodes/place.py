@@ -1,4 +1,4 @@
-"""The node that this process is on."""
+"""Moves this process onto a simulated node, and tells which node it is on."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ _entrance: NodeEntrance | None = None
 
 
 def _move(entrance: NodeEntrance, namespaces: Iterable[str]) -> None:
-    """Only this thread moves. Into the user namespace, it must be the only one."""
+    """Moves the calling thread. To enter a user namespace, it must be the process's only thread."""
     directory = os.getcwd()
     if entrance.user and not os.path.samefile(entrance.user, "/proc/self/ns/user"):
         kernel.enter(entrance.user)
@@ -26,7 +26,7 @@ def _move(entrance: NodeEntrance, namespaces: Iterable[str]) -> None:
 
 
 def enter(entrance: NodeEntrance | None) -> None:
-    """For the rest of this process's life."""
+    """Moves this process onto the node for the rest of its life."""
     global _entrance
     if entrance is None or entrance == _entrance:
         return
@@ -40,7 +40,7 @@ def enter(entrance: NodeEntrance | None) -> None:
 
 @contextlib.contextmanager
 def visiting(entrance: NodeEntrance | None) -> Iterator[None]:
-    """For a template, whose imports run on a node, and whose ranks may be on any."""
+    """Runs a template's imports on a node. It then leaves, as its ranks may be on any node."""
     if entrance is None or not entrance.namespaces:
         yield
         return
@@ -66,7 +66,7 @@ def _sides(path: str) -> mmap.mmap:
 
 
 def reaches(other: int) -> bool:
-    """Whether no partition lies between. For traffic that does not go through the network."""
+    """Whether no partition cuts us off from that node, for traffic that avoids the network."""
     if _entrance is None or other == _entrance.node:
         return True
     sides = _sides(_entrance.sides)

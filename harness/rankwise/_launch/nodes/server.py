@@ -47,6 +47,7 @@ class _Nodes:
 
 
 def _open_lobby(trial: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Makes the lobby, the namespaces that we return to between nodes, and tries a node in it."""
     user = []
     if not kernel.is_privileged():
         kernel.own_users()

@@ -1,4 +1,4 @@
-"""What the kernel still has to deliver between nodes."""
+"""Finds the TCP data that a node has sent and its peers have not yet acknowledged."""
 
 import contextlib
 import socket

@@ -1,1 +1,1 @@
-"""The server: BuildGrid, and the programs that it stands on."""
+"""A pool's server: BuildGrid, with the PostgreSQL and the blob store that it needs."""

@@ -26,7 +26,7 @@ from .workers import WorkerList
 
 # Long enough for Bazel to reconnect after a broken stream.
 _ABANDONED_SECONDS = 6
-# After our own restart it needs longer, since its attempts have been growing further apart.
+# After a restart of the server Bazel needs longer, since its attempts have grown further apart.
 _FIRST_SECONDS = 120
 _QUEUED = OperationStage.QUEUED.value
 
@@ -73,7 +73,7 @@ class Queue(Scheduler):  # type: ignore[misc]
         return {pool: {"median": float(a), "longest": float(b)} for pool, a, b in rows}
 
     def synchronize_bot_leases(self, *arguments: Any, **options: Any) -> Any:
-        """Tells a worker the commit of each new lease. In the action, it would spoil the cache."""
+        """Adds the commit to each new lease. Inside the action, it would defeat the cache."""
         held = {lease.id for lease in arguments[4]}
         leases, version = super().synchronize_bot_leases(*arguments, **options)
         for lease in leases:
@@ -137,7 +137,10 @@ class Execution(ExecutionInstance):  # type: ignore[misc]
             yield operation
 
     def cancel_abandoned(self) -> None:
-        """An interrupted Bazel only hangs up, which would leave its tests holding devices."""
+        """Cancels the actions that no client waits for.
+
+        An interrupted Bazel only hangs up, so its tests would otherwise go on holding devices.
+        """
         names, now = self.scheduler.unfinished_operations(), time.monotonic()
         with self._lock:
             unwatched = [name for name in names if name not in self._watchers]

@@ -43,7 +43,7 @@ class _Blobs(RemoteStorage):  # type: ignore[misc]
         self._limit = limit
 
     def missing_blobs(self, digests: list[Any]) -> list[Any]:
-        """A client asks this before it uploads, which it would retry in vain."""
+        """Refuses a blob that the cache cannot keep. The client would upload it again and again."""
         # When the store is full it evicts down to about two thirds.
         if (largest := max((d.size_bytes for d in digests), default=0)) > self._limit // 2:
             raise FailedPreconditionError(

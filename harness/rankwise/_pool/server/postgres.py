@@ -58,7 +58,10 @@ def is_ready() -> bool:
 
 
 def _await_predecessor() -> None:
-    """After a kill it may still be going down. After a reboot its PID may be anyone's."""
+    """Waits for a killed server's PostgreSQL to exit, and removes its lock files.
+
+    After a reboot another process may have the recorded PID, so we check its working directory too.
+    """
     claim = _DATA / "postmaster.pid"
     with suppress(OSError, ValueError, psutil.Error):
         process = psutil.Process(int(claim.read_text().partition("\n")[0]))
@@ -69,5 +72,4 @@ def _await_predecessor() -> None:
 
 
 def _program(name: str, *arguments: str) -> list[str]:
-    # PostgreSQL refuses to run as root.
     return programs.not_as_root([programs.path(name), *arguments])

@@ -19,7 +19,7 @@ def _requirement(pool: str, devices: int, model: str) -> dict[str, list[str]]:
 
 
 class WorkerList:
-    """A BuildGrid PropertySet. Its own would list every subset of a worker's properties."""
+    """Our PropertySet for BuildGrid. The stock one lists each subset of a worker's properties."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

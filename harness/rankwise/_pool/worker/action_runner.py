@@ -192,7 +192,7 @@ def _sandboxed(runner: Any) -> list[Any]:
 
 
 def _end(processes: list[Any]) -> None:
-    """Returns once they are dead, since their devices go to the next action."""
+    """Kills the processes and waits for their end, since the next action gets their devices."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()

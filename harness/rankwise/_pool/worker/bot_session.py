@@ -1,4 +1,8 @@
-"""One session of the Remote Workers API. It holds one lease at a time."""
+"""A worker's conversation with the server: a bot session of the Remote Workers API.
+
+In that API a lease is an action that the server has given to a worker. A session holds one lease at
+a time, so a worker has a session for each action that it can run at once.
+"""
 
 import logging
 import threading

@@ -163,7 +163,7 @@ def _claim_directory(config: WorkerConfig) -> Path:
 
 
 def _identifier() -> str:
-    """The same after a restart, so that the server at once requeues what we were running."""
+    """This worker's id. It survives a restart, so the server at once requeues our old actions."""
     path = Path("identifier")
     if not (path.exists() and path.read_text()):
         path.write_text(uuid.uuid4().hex)

@@ -1,4 +1,4 @@
-"""The hazards that only a rank itself can see. It enters them in its operation log."""
+"""Checks that only a rank itself can make. The rank enters each finding in its operation log."""
 
 import functools
 

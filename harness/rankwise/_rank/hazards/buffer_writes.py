@@ -45,6 +45,8 @@ class _Contents:
 
 @dataclass(eq=False)
 class _Lent:
+    """The tensors that one outstanding operation has borrowed, and their state when it began."""
+
     signature: Signature
     versions: dict[torch.Tensor, int]
     compared: set[torch.Tensor]  # those counters whose tensors are among `inputs`
@@ -90,9 +92,10 @@ def _outstanding() -> list[_Lent]:
 
 
 def _on_issue(_: GroupLog, later: Signature) -> None:
-    """A barrier comes after its group's earlier collectives, and on a device every call does.
+    """Checks and then excuses the operations that a later call is ordered after.
 
-    A wait for that call is as good as a wait for them, so from here on a write proves nothing.
+    A barrier comes after its group's earlier collectives, and on a device every call does. A wait
+    for that call is as good as a wait for them, so from here on a write proves nothing.
     """
     if not _watched:
         operation_log.on_issue.discard(_on_issue)
@@ -108,7 +111,7 @@ def _on_issue(_: GroupLog, later: Signature) -> None:
 
 
 def _count_as_written(gathered: Tensors) -> None:
-    """Autograd relies on a gather's copies being counted. They are not the test's own writes."""
+    """Bumps the versions of a gather's outputs for autograd, without blaming the test for it."""
     before = [(w.versions, each, each._version) for w in _outstanding() for each in w.versions]
     torch.autograd.graph.increment_version(gathered)
     for versions, counter, version in before:

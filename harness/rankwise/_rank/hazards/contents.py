@@ -30,7 +30,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def checksum(tensor: torch.Tensor) -> int | None:
-    """Unlike a copy, it costs no memory, so a tensor of any size can have one."""
+    """A checksum of the tensor's bytes, or None. Unlike a copy, it costs no memory to keep."""
     if (view := on_host(tensor)) is None:
         return None
     view = view.contiguous()

@@ -41,7 +41,7 @@ class _Drift:
             self._traffic = Traffic(lambda: self._parameters, in_backward=False)
 
     def settle(self) -> None:
-        """Must come before the next step, whose writes would pass for those of an average."""
+        """Notes whether the parameters were averaged, before a new step's writes hide that."""
         if traffic := self._traffic:
             traffic.close()
             self._traffic, self._averaged = None, traffic.may_have_carried(self._parameters)
@@ -145,7 +145,7 @@ _checking = False
 
 
 def _unfinished(model: Any) -> None:
-    """torch would say so at the next forward pass, but a test often has only one."""
+    """Reports a reduction that never finished. torch would only at the next forward pass."""
     reducer = vars(model).get("reducer")
     replica = _replicas.get(reducer) if isinstance(reducer, c10d.Reducer) else None
     if replica is None:
@@ -206,7 +206,7 @@ def _making(make: Method) -> Method:
 
 @functools.cache
 def _watch_steps() -> None:
-    """After the step, since a closure makes gradients in it and an optimizer may reduce them."""
+    """We look after each step, as its closure may make gradients and the step may reduce them."""
     optimizers.register_optimizer_step_post_hook(_on_step)
 
 

@@ -127,7 +127,7 @@ def _joined(thread: threading.Thread) -> None:
 
 @functools.cache
 def _follow_conditions() -> None:
-    """Only once there is a second thread."""
+    """Patches the ways in which threads signal. A rank with one thread is spared the cost."""
     for method in ("__init__", "__enter__"):  # a future is made by the thread that submits work
         _patches.wrap(f"threading:Condition.{method}", functools.partial(_after, _holding))
     for method in ("__exit__", "notify"):

@@ -27,7 +27,7 @@ def _numbers(signature: Signature) -> float:
 
 
 def _state(tensors: Tensors) -> list[tuple[int, int, int]] | None:
-    """None if it is unknown. A write through `.data` shows only in the checksum."""
+    """Each tensor's address, version and checksum. Only the last shows a write through `.data`."""
     state = []
     with contents.unobserved():
         for tensor in tensors:

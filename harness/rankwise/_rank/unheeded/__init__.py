@@ -16,7 +16,7 @@ install = functools.cache(futures.install)
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    """Around each test."""
+    """Wraps each test, to settle its errors when it ends."""
     soft_assertions.install()
     try:
         yield

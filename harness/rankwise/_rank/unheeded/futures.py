@@ -1,4 +1,4 @@
-"""The errors of RPCs and of futures' callbacks, which torch only keeps for whoever waits."""
+"""Reports the errors of RPCs and of futures' callbacks, which torch raises only if one waits."""
 
 import functools
 import threading
@@ -180,7 +180,7 @@ def _raising(handle: Method) -> Method:
 
 
 def end_test() -> None:
-    """RPCs get time to end. On ranks that go on, a later error would fail the wrong test."""
+    """Gives RPCs time to end. On ranks that are reused, a late error would fail the wrong test."""
     deadline = time.monotonic() + _PATIENCE
     while _under_way and members.current and members.current.spec.continuous:
         if time.monotonic() > deadline:

@@ -1,7 +1,7 @@
-"""Failed checks of pytest-check, in a rank that its plugin may never get to ask.
+"""Reports a failed check of pytest-check at once.
 
-That is so where the rank exits or is killed before the test ends, and where pytest does not run in
-the rank at all, as in a script.
+Its plugin reports only at the end of a test. The failure would be lost if the rank exited or was
+killed before that, or if pytest does not run in the rank at all, as in a script.
 """
 
 import functools
@@ -29,7 +29,7 @@ def _failed(text: str) -> None:
 
 @functools.cache
 def install() -> None:
-    """Not in the template, where pytest's own importer would come before ours."""
+    """Call this in a rank. In the template, pytest's own import hook would come before ours."""
     AfterImport("pytest_check", lambda module: module.check.call_on_fail(_failed)).install()
 
 

@@ -1,4 +1,4 @@
-"""Tells the supervisor of an error that may yet be looked at, and that it has been."""
+"""Tells the supervisor of an error that the test may yet look at, and later that it has looked."""
 
 import itertools
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a test asked for that is not simulated. It is remembered even if the test catches it."""
+"""Gaps: what a test asked for that is not simulated. We note each, even if its error is caught."""
 
 from collections.abc import Callable
 from typing import NoReturn

@@ -1,4 +1,7 @@
-"""What needs a real device, and would otherwise fail as though the test were at fault."""
+"""Makes features that need a real device say "not simulated".
+
+They would otherwise fail with an error that looks like the test's fault.
+"""
 
 import functools
 import inspect

@@ -59,7 +59,7 @@ def _set_fraction(fraction: float, index: int) -> None:
 
 
 def _functions(device_type: str) -> dict[str, Callable[..., Any]]:
-    """By name, without `_cuda_` or `_xpu_`."""
+    """The implementation of each function, by its name without `_cuda_` or `_xpu_`."""
     native, code = calls(), _DEVICE_TYPE_CODES[device_type]
     return {
         "init": functools.partial(_start, device_type),
@@ -132,7 +132,7 @@ def _bind(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _refuse_the_rest(device_type: str) -> None:
-    """torch's type stubs list what a real build has."""
+    """Makes the other functions of a real build say "not simulated". torch's stubs list them."""
     stubs = Path(torch.__file__).with_name("_C") / "__init__.pyi"
     declared = stubs.read_text(encoding="utf-8") if stubs.exists() else ""
     for name in re.findall(rf"\ndef (_{device_type}_\w+)", declared):

@@ -18,7 +18,10 @@ from rankwise._simulator.cpu_build import (
 
 
 class _InstallsOnArrival:
-    """multiprocessing unpickles this in a new interpreter, before it has set `sys.path` there."""
+    """Unpickling this installs the simulator in a process that multiprocessing has spawned.
+
+    It carries `sys.path`, because multiprocessing has not yet set it there.
+    """
 
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments

@@ -71,7 +71,7 @@ class EventBase(torch.Event):
 
 
 def _noting_the_read(tolist: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
-    """It reads pinned memory without an operator, so csrc/pinned_use.h would not see it."""
+    """`tolist` reads pinned memory without an operator, so csrc/pinned_use.h must be told."""
 
     @functools.wraps(tolist)
     @opaque
@@ -84,7 +84,7 @@ def _noting_the_read(tolist: Callable[[torch.Tensor], Any]) -> Callable[[torch.T
 
 
 def install(device_type: str) -> None:
-    """torch derived its classes from placeholders, so it has to derive them again."""
+    """Supplies the bases, and reloads the module whose classes torch derived from placeholders."""
     _patches.wrap("torch:Tensor.tolist", _noting_the_read)
     _patches.put(f"torch._C:_{device_type.title()}StreamBase", StreamBase)
     _patches.put(f"torch._C:_{device_type.title()}EventBase", EventBase)
