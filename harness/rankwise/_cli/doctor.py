@@ -1,4 +1,4 @@
-"""`rankwise doctor`."""
+"""`rankwise doctor`: says what this machine can run, and how to mend what it cannot."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 
 from rankwise import _settings
-from rankwise._cli._checks import Finding, system, with_torch
+from rankwise._cli._doctor_checks import Finding, system, with_torch
 from rankwise._diagnosis import words
 from rankwise._diagnosis.text import printable
 from rankwise._hardware import count_devices, kinds
@@ -59,9 +59,9 @@ def _about_simulation(device: str, is_asked_for: bool) -> Iterator[Finding]:
 
 
 def _about_torch(topics: list[str], **variables: str) -> Iterator[Finding]:
-    """In another process, since a broken torch may crash or hang whoever imports it."""
+    """Runs the checks in another process, since a broken torch may crash or hang its importer."""
     with tempfile.NamedTemporaryFile("r") as answers, tempfile.TemporaryFile() as log:
-        command = [sys.executable, "-m", "rankwise._cli._checks", answers.name]
+        command = [sys.executable, "-m", "rankwise._cli._doctor_checks", answers.name]
         environment = _environment() | variables
         try:
             # Not from here: in a checkout of torch, `import torch` would find the sources.

@@ -14,10 +14,10 @@ from rankwise._bundles.opened import is_installed
 from rankwise._cli import _runs
 from rankwise._watch import changes
 from rankwise._watch.one_run import Needs
-from rankwise._watch.uses import Reruns
+from rankwise._watch.uses import RerunPolicy
 from rankwise._watch.warm import WarmProcess
 
-_RERUNS = "RANKWISE_WATCH_RERUNS"  # carries their count across a new start
+_RERUNS = "RANKWISE_WATCH_RERUNS"  # keeps the count of reruns when the watch restarts itself
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def _some(paths: Collection[str]) -> str:
 
 
 def _hiding_libraries(saved: Collection[str], needs: Needs) -> set[str]:
-    """Those of the project's new modules that have the name of one that is imported here."""
+    """The saved files that would shadow a module which the warm process has already imported."""
     search = {os.path.abspath(entry) for entry in (needs.context and needs.context.path) or ()}
     return {
         str(path)
@@ -55,22 +55,22 @@ def _settle(warm: WarmProcess, saves: changes.Saves, needs: Needs) -> set[str]:
     return changed | needs.overtaken_by | {p for p in unused if not warm.uses.is_written(p)}
 
 
-def _conclude(reruns: Reruns, changed: set[str]) -> tuple[set[str], set[str]]:
+def _conclude(reruns: RerunPolicy, changed: set[str]) -> tuple[set[str], set[str]]:
     reasons, presumed = reruns.conclude(changed)
     if presumed:
         _say(f"{_some(presumed)} changed during each run; taking that for the tests' own doing")
     return reasons, presumed
 
 
-def _watch(warm: WarmProcess, saves: changes.Saves, reruns: Reruns) -> str | None:
-    """Until the warm process is outdated, and then why it is. None if pytest cannot start."""
+def _watch(warm: WarmProcess, saves: changes.Saves, reruns: RerunPolicy) -> str | None:
+    """Runs tests until the warm process is outdated, and says why. None if pytest cannot start."""
     installed = [entry for entry in sys.path if entry and is_installed(f"{entry}/")]
     warm.uses.hold("modules", installed)
     warm.uses.hold("file", (str(path) for entry in installed for path in Path(entry).glob("*.pth")))
     _say("loading torch and the other libraries")
     needs = warm.run(only_collects=True)
     if saved := _settle(warm, saves, needs):
-        # A library that rewrites a file from native code as it loads would start us for ever.
+        # A library that rewrites a file from native code as it loads would restart us for ever.
         warm.uses.accept(_conclude(reruns, saved)[1])
     first = True
     while True:
@@ -96,7 +96,7 @@ def _watch(warm: WarmProcess, saves: changes.Saves, reruns: Reruns) -> str | Non
 
 def run(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    reruns = Reruns(int(os.environ.pop(_RERUNS, 0)))
+    reruns = RerunPolicy(int(os.environ.pop(_RERUNS, 0)))
     warm = WarmProcess(lambda plugin: _runs.pytest(options.words, plugin), reruns)
     with contextlib.closing(warm.registry), contextlib.closing(changes.Saves()) as saves:
         why = _watch(warm, saves, reruns)

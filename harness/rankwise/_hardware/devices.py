@@ -1,14 +1,12 @@
 """The devices that this process may use, found without a driver, and the refusal of too few."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from .catalog import named
 from .declaration import Device, Hardware, Selection
-from .registry import named
 
 SUBSTITUTE = "RANKWISE_TEST_INVENTORY"
 """Replaces the machine's inventory in rankwise's own tests, as a list of `KIND=COUNT[:MODEL]`."""
@@ -50,7 +48,7 @@ def visible(hardware: Hardware, root: Path = Path("/")) -> Selection:
 def _select_by_index(
     devices: Sequence[Device], masks: Sequence[str], environment: Mapping[str, str]
 ) -> Selection:
-    """Each mask lists indices into what the one before leaves, and ends at the first bad one."""
+    """Applies the masks in turn. Each lists indices into what is left, up to a bad entry."""
     chosen = list(range(len(devices)))
     for variable in masks:
         if variable in environment:

@@ -15,11 +15,11 @@ from rankwise._launch import tree
 from rankwise._launch.client import ForkClient, Keeper, datagram_pair
 from rankwise._launch.fork_server import ForkServer
 from rankwise._launch.importing import imports
-from rankwise._launch.process import Process, Recipe, Waiter
+from rankwise._launch.process import Process, Recipe, Waiter, fork_rank
 
 
 class RunnerFork:
-    """Starts one set of ranks."""
+    """Starts one set of ranks, from a fork server that is itself a fork of the runner."""
 
     def __init__(self, keeper: Keeper, recipe: Recipe) -> None:
         self.labels: dict[str, str] = {}
@@ -50,16 +50,10 @@ class RunnerFork:
             self._recipe.serve(wire.attach(fds[0]), request["stem"], None, True)
 
     def start(self, contexts: Sequence[Context], wait: Waiter) -> list[Process]:
-        return [self._fork_rank() for _ in contexts]
-
-    def _fork_rank(self) -> Process:
-        channel, far = wire.pair()
-        stem = self._keeper.path("rank")
-        handle = self._client.ask("spawn", [far], stem=stem, log=f"{stem}.log")
-        return Process(handle, channel, stem, self._context, self._client)
+        return [fork_rank(self._client, self._keeper, self._context) for _ in contexts]
 
     def prepare(self, imported: Collection[str] = ()) -> None:
-        """The next launch will fork the runner as it is then."""
+        """Nothing can be prepared: the next launch must fork the runner as it is then."""
 
     def close(self) -> None:
         self._client.close()

@@ -38,7 +38,8 @@ def up(directory: Path, config: PoolConfig) -> Status:
         if server is None:
             server = _start_unless_running(directory, python, config)
         elif server.poll() is not None:
-            raise UsageError(f"the pool did not start:\n{_tail(log)}\nThe logs are in {log.parent}")
+            tail = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+            raise UsageError(f"the pool did not start:\n{tail}\nThe logs are in {log.parent}")
         if (found := status(directory)) and found["ready"]:
             return found
         time.sleep(_POLL_SECONDS)
@@ -90,7 +91,7 @@ def down(directory: Path) -> bool:
 
 @contextmanager
 def _turn(directory: Path) -> Iterator[None]:
-    """Keeps other commands out, so that whoever finds LOCK held also finds its holder's PID."""
+    """Locks out other commands. Otherwise one could find LOCK held, and PID not yet written."""
     with (directory / "command.lock").open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
@@ -110,7 +111,7 @@ def _start_unless_running(
             (directory / LOG).unlink(missing_ok=True)
             with (directory / LOG).open("a") as log:
                 server = subprocess.Popen(
-                    programs.module_command(python, "server.main", config.dumps()),
+                    programs.command_for(python, config),
                     cwd=directory,
                     env=programs.environment(),
                     stdin=subprocess.DEVNULL,
@@ -123,7 +124,3 @@ def _start_unless_running(
             return server
         finally:
             os.close(lock)
-
-
-def _tail(log: Path) -> str:
-    return "\n".join(log.read_text(errors="replace").splitlines()[-20:])

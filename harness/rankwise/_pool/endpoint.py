@@ -1,9 +1,7 @@
-"""The pool that Bazel's flags name, and whether it answers. Bazel waits minutes for a silent one.
+"""Finds the pool that Bazel's flags name, and checks that it answers.
 
-bazelw runs this on the host's Python.
+Bazel itself would wait minutes for a silent pool, so bazelw runs this first, on the host's Python.
 """
-
-from __future__ import annotations
 
 import shlex
 import socket
@@ -15,11 +13,11 @@ from urllib.parse import urlsplit
 
 from rankwise._provision import cache
 
-from .properties import COMMIT_WORKFLOW
+from .offers import COMMIT_WORKFLOW
 
 _COMMANDS = {"build", "coverage", "run", "test"}
-_TLS = ("tls_certificate", "tls_client_certificate", "tls_client_key")
-_FLAGS = ("remote_executor", *_TLS)
+TLS_FLAGS = ("tls_certificate", "tls_client_certificate", "tls_client_key")
+_FLAGS = ("remote_executor", *TLS_FLAGS)
 # An HTTP/2 server answers this with its settings, and a TLS server by hanging up.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _SECONDS = 8
@@ -63,7 +61,7 @@ def find_fault(flags: Mapping[str, str], workspace: Path) -> tuple[str, str] | N
     copy = "Copy ca.crt, client.crt and client.key from the server's --tls directory"
     copy += ", and name them in user.bazelrc as `rankwise pool up` prints."
     if not url.startswith("grpc://"):
-        authority, certificate, key = (flags.get(name) for name in _TLS)
+        authority, certificate, key = (flags.get(name) for name in TLS_FLAGS)
         try:
             context = ssl.create_default_context(cafile=authority and workspace / authority)
             if certificate:
@@ -96,7 +94,11 @@ def find_fault(flags: Mapping[str, str], workspace: Path) -> tuple[str, str] | N
 
 
 def remote_flags(arguments: list[str], workspace: Path) -> dict[str, str]:
-    """Returns the endpoint and the certificates by flag, or nothing unless they are plain."""
+    """The values of the endpoint's and the certificates' flags, as Bazel would see them.
+
+    The result is empty if the command is not remote. It is also empty if the rc files do something
+    that we do not follow, such as an import: a wrong guess would refuse a command that works.
+    """
     arguments = _joined(arguments[: arguments.index("--")] if "--" in arguments else arguments)
     if "--config=remote" not in arguments or not _COMMANDS & set(arguments):
         return {}

@@ -1,7 +1,5 @@
 """Keeps the cache under its limit, by removing what has been unused for longest."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shutil
@@ -70,7 +68,7 @@ def _remove_unless_in_use(directory: Path) -> bool:
 
 
 def _has_process(directory: Path) -> bool:
-    """Whether one was started from the directory, or has loaded a file of it."""
+    """Whether any process was started from the directory, or has loaded a file in it."""
     spellings = {os.fsencode(f"{each}/") for each in (directory, directory.resolve())}
     for process in filter(str.isdigit, os.listdir("/proc")):
         for name in ("cmdline", "maps"):

@@ -12,7 +12,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NoReturn
 from unittest import mock
 
@@ -23,8 +23,8 @@ from rankwise._launch.process import Process, Readable
 from rankwise._launch.registry import ProcessRegistry
 from rankwise._supervisor import session
 from rankwise._watch import noting
-from rankwise._watch.one_run import Needs, Tracking, Watched
-from rankwise._watch.uses import Reruns, Uses
+from rankwise._watch.one_run import Needs, Tracking, WatchPlugin
+from rankwise._watch.uses import RerunPolicy, Uses
 
 _NEVER_WARM = ("mpi4py", "__main__", "__mp_main__")  # importing mpi4py starts MPI
 _NOT_IN_ROOTS = ("rankwise.", "torch.testing._internal")  # torch's reads variables as it loads
@@ -35,7 +35,7 @@ def _wait(source: Readable, _: Process) -> None:
 
 
 class WarmProcess:
-    def __init__(self, run_pytest: Callable[[object], int], reruns: Reruns) -> None:
+    def __init__(self, run_pytest: Callable[[object], int], reruns: RerunPolicy) -> None:
         self.registry = ProcessRegistry(print)
         self._run_pytest = run_pytest
         self._failed: set[str] = set()
@@ -77,7 +77,7 @@ class WarmProcess:
                 for stream in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
             warmed = (self._context, imports.variables_read()) if self._context else None
-            plugin = Watched(self.registry, self._tracking, self._failed, warmed, only_collects)
+            plugin = WatchPlugin(self.registry, self._tracking, self._failed, warmed, only_collects)
             imports.disown()
             plugin.needs.code = self._run_pytest(plugin)
             atexit._run_exitfuncs()
@@ -109,7 +109,9 @@ class WarmProcess:
                 self._tracking.noter.with_absences(),
             ):
                 session.simulate_here(needs.settings)
-                _import(libraries)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore")
+                    imports.attempt(libraries)
             gc.freeze()
             # A root serves every rank, so it can hold nothing that has asked for the rank.
             if not any(name.endswith("RANK") for name in imports.variables_read()):
@@ -122,14 +124,6 @@ class WarmProcess:
             root = self.registry.warm_root(recipe, context, _wait)
             root.process.handle.await_pid()
             self.uses.lasting.add(root.process.handle.pid or 0)
-
-
-def _import(names: Iterable[str]) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in names:
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
 
 
 def _end(pid: int) -> None:

@@ -7,7 +7,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 from rankwise import _hardware
 from rankwise._launch.importing import imports, shared_state
@@ -15,7 +14,7 @@ from rankwise._launch.nodes import questions
 
 _PATIENCE = 3  # seconds; the trial fork needs a few milliseconds
 _BAD_FORK = 3  # its exit code where torch knows that the driver was started
-# A thread that is in one of these works for the code of its own process.
+# A plugin's thread that is in one of these files may serve the tests, so ranks would miss it.
 _SERVING = ("/conftest.py", "/queue.py", "/concurrent/futures/thread.py")
 
 _of_plugins: set[threading.Thread] = set()
@@ -57,11 +56,6 @@ def _driver_is_open() -> bool:
     return any(path.startswith(nodes) for path in shared_state.descriptors().values())
 
 
-def _accelerators() -> list[Any]:
-    torch = sys.modules["torch"]
-    return [getattr(torch, kind.device_type, None) for kind in _hardware.kinds()]
-
-
 def _try_a_fork() -> str | None:
     """A thread pool does not survive a fork: the child's first parallel kernel waits for ever."""
     import torch
@@ -71,7 +65,8 @@ def _try_a_fork() -> str | None:
     if pid == 0:
         code = 1
         try:
-            if any(getattr(module, "_is_in_bad_fork", bool)() for module in _accelerators()):
+            modules = (getattr(torch, kind.device_type, None) for kind in _hardware.kinds())
+            if any(getattr(module, "_is_in_bad_fork", bool)() for module in modules):
                 os._exit(_BAD_FORK)
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(_PATIENCE)

@@ -7,14 +7,10 @@ from typing import Any
 
 from buildgrid.server.exceptions import FailedPreconditionError, InvalidArgumentError
 
-from ..properties import SILENCE_SECONDS, Need, WorkerOffer
+from ..offers import SILENCE_SECONDS, Need, WorkerOffer
 
 # An action waits this long for a worker that was here, or that has yet to find a new server.
 _RETURN_SECONDS = 18
-
-
-def need_of(platform: Any) -> Need:
-    return Need.parse({entry.name: entry.value for entry in platform.properties})
 
 
 def _requirement(pool: str, devices: int, model: str) -> dict[str, list[str]]:
@@ -23,7 +19,7 @@ def _requirement(pool: str, devices: int, model: str) -> dict[str, list[str]]:
 
 
 class WorkerList:
-    """A BuildGrid PropertySet. Its own would list every subset of a worker's properties."""
+    """Our PropertySet for BuildGrid. The stock one lists each subset of a worker's properties."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -56,7 +52,7 @@ class WorkerList:
 
     def execution_properties(self, platform: Any) -> tuple[str, dict[str, list[str]]]:
         try:
-            need = need_of(platform)
+            need = Need.of(platform)
         except ValueError as error:
             raise FailedPreconditionError(str(error)) from None
         label = re.sub(r"[^A-Za-z0-9._-]", "_", need.pool) or "_"

@@ -17,9 +17,9 @@ from rankwise import _patches
 from rankwise._oplog import operation_log
 from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Signature
+from rankwise._rank.tracing.methods import Method
 
 Clock = dict[int, int]  # for each thread, its latest call
-Method = Callable[..., Any]
 
 
 class _Use(NamedTuple):
@@ -127,7 +127,7 @@ def _joined(thread: threading.Thread) -> None:
 
 @functools.cache
 def _follow_conditions() -> None:
-    """Only once there is a second thread."""
+    """Patches the ways in which threads signal. A rank with one thread is spared the cost."""
     for method in ("__init__", "__enter__"):  # a future is made by the thread that submits work
         _patches.wrap(f"threading:Condition.{method}", functools.partial(_after, _holding))
     for method in ("__exit__", "notify"):

@@ -45,7 +45,7 @@ _numbers = itertools.count(1)
 def _habits(backend: str) -> Habits:
     if backend in _HOST_BACKENDS:
         return "host"
-    # torch's variants of an accelerator's backend add to its name, as nccl2 and nccl-lazy do.
+    # torch's variants of an accelerator's backend add to its name: a "2", say, or "-lazy".
     families = tuple(kind.backend for kind in _hardware.kinds() if kind.is_accelerator)
     return "device" if backend.startswith(families) else "unknown"
 

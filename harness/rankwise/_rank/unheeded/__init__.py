@@ -11,15 +11,12 @@ from collections.abc import Iterator
 
 from rankwise._rank.unheeded import futures, soft_assertions
 
-
-@functools.cache
-def install() -> None:
-    futures.install()
+install = functools.cache(futures.install)
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    """Around each test."""
+    """Wraps each test, to settle its errors when it ends."""
     soft_assertions.install()
     try:
         yield

@@ -1,8 +1,6 @@
 """Installs each part of the simulator, here and in the processes that this one spawns."""
 
-import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from rankwise import _patches
@@ -20,7 +18,10 @@ from rankwise._simulator.cpu_build import (
 
 
 class _InstallsOnArrival:
-    """multiprocessing unpickles this in a new interpreter, before it has set `sys.path` there."""
+    """Unpickling this installs the simulator in a process that multiprocessing has spawned.
+
+    It carries `sys.path`, because multiprocessing has not yet set it there.
+    """
 
     def __init__(self, *arguments: object) -> None:
         self._arguments = arguments
@@ -30,10 +31,6 @@ class _InstallsOnArrival:
             "import sys; sys.path[:] = path; import rankwise._simulator as s; s.install(*arguments)"
         )
         return exec, (code, {"path": list(sys.path), "arguments": self._arguments})
-
-
-def _handing_down(installer: _InstallsOnArrival, original: Callable[[str], Any]) -> Any:
-    return lambda name: {**original(name), "rankwise": installer}
 
 
 def install(device_type: str, devices: int, memory: int) -> None:
@@ -47,7 +44,8 @@ def install(device_type: str, devices: int, memory: int) -> None:
     if device_type == "cuda":
         legacy_types.install()
         data_parallel.install()
+    installer = _InstallsOnArrival(device_type, devices, memory)
     _patches.wrap(
         "multiprocessing.spawn:get_preparation_data",
-        functools.partial(_handing_down, _InstallsOnArrival(device_type, devices, memory)),
+        lambda original: lambda name: {**original(name), "rankwise": installer},
     )

@@ -72,7 +72,7 @@ class EventBase(torch.Event):
 
 
 def _noting_the_read(tolist: Callable[[torch.Tensor], Any]) -> Callable[[torch.Tensor], Any]:
-    """It reads pinned memory without an operator, so csrc/pinned_use.h would not see it."""
+    """`tolist` reads pinned memory without an operator, so csrc/pinned_use.h must be told."""
 
     @functools.wraps(tolist)
     @opaque
@@ -99,7 +99,7 @@ def _noting_the_view(numpy: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install(device_type: str) -> None:
-    """torch derived its classes from placeholders, so it has to derive them again."""
+    """Supplies the bases, and reloads the module whose classes torch derived from placeholders."""
     _patches.wrap("torch:Tensor.tolist", _noting_the_read)
     _patches.wrap("torch:Tensor.numpy", _noting_the_view)
     _patches.put(f"torch._C:_{device_type.title()}StreamBase", StreamBase)

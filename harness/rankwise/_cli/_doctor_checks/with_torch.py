@@ -1,4 +1,4 @@
-"""What torch can do here, found by doing it."""
+"""The doctor's checks that import torch. Each finds out whether something works by doing it."""
 
 import os
 import shlex
@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rankwise import _patches, _settings
-from rankwise._cli._checks import Finding
+from rankwise._cli._doctor_checks import Finding
 from rankwise._diagnosis.words import first_line
 from rankwise._hardware import Hardware, count_devices, kinds, named
 from rankwise._hardware.devices import describe_masks
 from rankwise._hardware.proof import find_fault
 from rankwise._launch.importing import fork_safety
+from rankwise._pool.offers import counted
 
 _OLDEST_TORCH = "2.10"
 _INSTALL_TORCH = f"Install torch {_OLDEST_TORCH} or newer: pip install --upgrade torch"
@@ -21,7 +22,7 @@ _CPP20 = "#include <span>\ntemplate <class T> concept Sized = sizeof(std::span<T
 
 
 def topics() -> list[str]:
-    """What `findings` yields, in order."""
+    """The topics of what `findings` yields, in order. After a crash, they tell which check died."""
     accelerators = [hardware.name for hardware in kinds() if hardware.is_accelerator]
     return ["torch", "backends", "fork", "cpu", "rpc", *accelerators, "mpi", "compiler", "patches"]
 
@@ -64,7 +65,7 @@ def findings() -> Iterator[Finding]:
 
 
 def simulation() -> Finding:
-    """Needs a process whose settings ask for simulated devices from its start."""
+    """Tries simulated devices. This process must have been started with simulation on."""
     hardware = named(_settings.current().device)
     did = f"ran an all_reduce on simulated {hardware.name} and {hardware.backend}"
     cure = "Simulated devices need a CPU build of torch, and once a C++20 compiler."
@@ -79,7 +80,7 @@ def _stale_patches() -> Finding:
 
 
 def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: int = 2) -> Finding:
-    from rankwise._cli._checks import trials
+    from rankwise._cli._doctor_checks import trials
 
     given = _settings.current()
     _settings.use(replace(given, device=device, world_size=size, launcher="fork", timeout=30))
@@ -91,11 +92,7 @@ def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: 
         said = first_line("\n".join(lines), 500)
         said = said.partition(": ")[2] if said.startswith("rankwise.") else said
         return Finding(topic, False, said.partition(". Install ")[0], cure)
-    return Finding(topic, result.testsRun == 1, f"{_counted(size, 'rank')} {did}", cure)
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
+    return Finding(topic, result.testsRun == 1, f"{counted(size, 'rank')} {did}", cure)
 
 
 def _accelerator(hardware: Hardware) -> Finding:
@@ -107,7 +104,7 @@ def _accelerator(hardware: Hardware) -> Finding:
         if hardware.can_simulate:
             cure += ", or simulate it: --config=sim"
         return Finding(kind, False, f"no device{describe_masks(hardware)}", cure)
-    devices = _counted(count, "device")
+    devices = counted(count, "device")
     if fault := find_fault(hardware, count):
         cure = f"{hardware.install} Bazel supplies the declared torch with --config={kind}."
         return Finding(kind, False, f"{devices}, but {fault}", cure)

@@ -6,7 +6,7 @@ only reads therefore has its contents compared too, which also tells a write of 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +16,11 @@ from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Signature
 from rankwise._rank import frames
 from rankwise._rank.hazards import contents
+from rankwise._rank.hazards.traffic import Tensors
 
 _MOST_WATCHED = 1024  # operations; more are outstanding only if nobody waits for them
 _GATHERS = ("all_gather", "gather")
 _CONCURRENT = ("gloo", "mpi", "ucc")  # their operations may complete in any order
-
-Tensors = Sequence[torch.Tensor]
 
 
 class _Contents:
@@ -46,6 +45,8 @@ class _Contents:
 
 @dataclass(eq=False)
 class _Lent:
+    """The tensors that one outstanding operation has borrowed, and their state when it began."""
+
     signature: Signature
     versions: dict[torch.Tensor, int]
     compared: set[torch.Tensor]  # those counters whose tensors are among `inputs`
@@ -91,9 +92,10 @@ def _outstanding() -> list[_Lent]:
 
 
 def _on_issue(_: GroupLog, later: Signature) -> None:
-    """A barrier comes after its group's earlier collectives, and on a device every call does.
+    """Checks and then excuses the operations that a later call is ordered after.
 
-    A wait for that call is as good as a wait for them, so from here on a write proves nothing.
+    A barrier comes after its group's earlier collectives, and on a device every call does. A wait
+    for that call is as good as a wait for them, so from here on a write proves nothing.
     """
     if not _watched:
         operation_log.on_issue.discard(_on_issue)
@@ -109,7 +111,7 @@ def _on_issue(_: GroupLog, later: Signature) -> None:
 
 
 def _count_as_written(gathered: Tensors) -> None:
-    """Autograd relies on a gather's copies being counted. They are not the test's own writes."""
+    """Bumps the versions of a gather's outputs for autograd, without blaming the test for it."""
     before = [(w.versions, each, each._version) for w in _outstanding() for each in w.versions]
     torch.autograd.graph.increment_version(gathered)
     for versions, counter, version in before:
