@@ -6,12 +6,16 @@ from collections.abc import Mapping, Sequence
 from rankwise._diagnosis import blame, deadlock
 from rankwise._diagnosis.checks.world_log import WorldLog
 from rankwise._events.waits import Snapshot
-from rankwise._oplog.ring import Entry, RingReader
+from rankwise._oplog.ring import Entry, Moment, RingReader
 
 # Both in seconds.
 _MISMATCH = 3.0  # how long the backend gets to raise an error for one, if nobody is stuck in it
 _MISMATCH_OF_SOME = 10.0  # and how long the other ranks get to show which call is the odd one
 _TIME = operator.itemgetter(0)
+_FOR_TIMELINES = {
+    Moment.PHASE,
+    Moment.DONE,
+}  # over half of a short test's log, and of no use to checks
 
 
 class LogReader:
@@ -23,7 +27,7 @@ class LogReader:
     def read(self) -> None:
         if entries := [entry for ring in self._rings for entry in ring.read()]:
             entries.sort(key=_TIME)
-            self.world.read(entries)
+            self.world.read([entry for entry in entries if entry[2] not in _FOR_TIMELINES])
 
     def recent(self, rank: int) -> list[Entry]:
         """The end of the rank's log, in the harness's numbers."""

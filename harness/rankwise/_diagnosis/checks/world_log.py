@@ -18,7 +18,7 @@ from rankwise._oplog.ring import Entry, Moment
 
 _MOST_KEPT = 200  # of faulty matches, and of hazards, in one test
 _MOST_UNWAITED = 10_000
-_ISSUE, _ACCEPT, _WAIT, _DONE = map(int, (Moment.ISSUE, Moment.ACCEPT, Moment.WAIT, Moment.DONE))
+_ISSUE, _ACCEPT, _WAIT = map(int, (Moment.ISSUE, Moment.ACCEPT, Moment.WAIT))
 
 Key = tuple[int, int]  # a rank, and a serial of its log
 
@@ -78,8 +78,6 @@ class WorldLog:
                 self._accept((rank, serial), bool(tag))
             elif moment == _WAIT or moment == Moment.CLAIM:
                 self._unwaited.pop((rank, serial), None)
-            elif moment == _DONE:
-                continue
             elif moment == Moment.REFUSE:
                 self._refuse((rank, serial))
             elif moment == Moment.FAIL:

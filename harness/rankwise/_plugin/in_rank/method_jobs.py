@@ -5,6 +5,7 @@ process, as a plugin for soft assertions does, has to see the ranks too.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,10 @@ from rankwise._plugin.in_rank import judgements, mirror
 
 if TYPE_CHECKING:
     from rankwise._rank.member import Member
+
+# Asking plugins for a report costs a rank a third of a continuous test. These common ones have
+# nothing to say in a rank, except for pytest-check once a check has failed.
+_QUIET = ("_hypothesis", "pytest_check", "pytest_cov", "pytest_rerunfailures", "pytest_timeout")
 
 
 class _Method(pytest.Item):
@@ -44,6 +49,7 @@ class _Judges:
         self._call = manager.subset_hook_caller("pytest_runtest_call", others)
         self._item = _Method.from_parent(pytest.Session.from_config(config), name="test", path=path)
         self._report: pytest.TestReport | None = None
+        self._are_quiet = all(_module_of(plugin).startswith(_QUIET) for plugin in plugins)
         manager.register(self)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -63,6 +69,14 @@ class _Judges:
                 except BaseException as error:
                     raised[0] = error
 
+        if self._are_quiet:
+            run_once()
+        if not self._are_quiet or _has_failed_checks():
+            self._ask(member, run_once, within)
+        if raised and raised[0] is not None:
+            raise raised[0]
+
+    def _ask(self, member: "Member", run_once: Callable[[], None], within: str) -> None:
         self._item.job, self._report = run_once, None
         try:
             self._call(item=self._item)
@@ -77,8 +91,11 @@ class _Judges:
         if self._report is not None:
             with _of_the_body(member):
                 judgements.relay(member, self._report, None, call, within)
-        if raised and raised[0] is not None:
-            raise raised[0]
+
+
+def _has_failed_checks() -> bool:
+    log = sys.modules.get("pytest_check.check_log")
+    return bool(log and (log.get_failures() or getattr(log, "get_xfailed_failure", bool)()))
 
 
 @contextlib.contextmanager
@@ -94,9 +111,8 @@ def _of_the_body(member: "Member") -> Iterator[None]:
 _judges: _Judges | None = None
 
 
-def _is_foreign(plugin: Any) -> bool:
-    module = plugin.__name__ if isinstance(plugin, type(pytest)) else type(plugin).__module__
-    return not module.startswith(("_pytest.", "rankwise."))
+def _module_of(plugin: Any) -> str:
+    return str(plugin.__name__ if isinstance(plugin, type(pytest)) else type(plugin).__module__)
 
 
 def load(path: str) -> None:
@@ -120,7 +136,7 @@ def _find_judges(path: str) -> None:
     config = mirror.config
     hooks = config.hook.pytest_runtest_call, config.hook.pytest_runtest_makereport
     plugins = {each.plugin for hook in hooks for each in hook.get_hookimpls()}
-    if foreign := set(filter(_is_foreign, plugins)):
+    if foreign := {p for p in plugins if not _module_of(p).startswith(("_pytest.", "rankwise."))}:
         _judges = _Judges(config, Path(path), foreign)
 
 
