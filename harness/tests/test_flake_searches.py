@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from rankwise._events.points import Delay, Point
 from rankwise._flakes import explore, rates, shrink
-from rankwise._flakes.schedule import Delay, Point, Schedule, describe
+from rankwise._flakes.schedule import Schedule, describe
 
 
 def point(rank, line, nth=1):
@@ -51,8 +52,8 @@ def test_a_hundred_runs_make_each_rank_alone_late_at_each_point(seed):
 
 def test_delays_shorten_to_fit_a_time_limit():
     delays = [Delay(point(0, 1), 90), Delay(point(1, 1), 30)]
-    assert [delay.ms for delay in explore.within(delays, 40)] == [30, 10]
-    assert explore.within(delays, 120) == delays
+    assert [delay.ms for delay in explore.fitting(delays, 0.4)] == [30, 10]
+    assert explore.fitting(delays, 1.2) == delays
 
 
 MANY = [Delay(point(rank, line), 10 + line) for rank in range(3) for line in range(4)]

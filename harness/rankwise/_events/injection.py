@@ -12,7 +12,8 @@ from rankwise._events.wire import Record
 
 # The points that a rank passes without the test's marking them.
 COLLECTIVE, WRITE, FILE = "collective", "write", "file"
-BUILT_IN = (COLLECTIVE, "send", "recv", WRITE, FILE)
+COMMUNICATIONS = (COLLECTIVE, "send", "recv")
+BUILT_IN = (*COMMUNICATIONS, WRITE, FILE)
 EACH = "each"
 _TAKES = {  # what each kind needs one of, and what else it may be given
     "kill": (("rank", "node"), ()),
@@ -90,13 +91,18 @@ class PlannedFault(Record):
                 return "`seconds` must be a positive number"
         return ""
 
+    @property
+    def whole_nodes(self) -> tuple[int, ...]:
+        """The nodes that it happens to."""
+        return self.nodes or (() if self.node is None else (self.node,))
+
     def misfit(self, layout: NodeLayout) -> str:
         """Why it cannot happen in such a world, if it cannot."""
         if any(rank is not None and rank >= layout.size for rank in (self.rank, self.by)):
             return f"there are only {layout.size} ranks"
         if self.kind in ("partition", "heal") and layout.nodes == 1:
             return "there is only one node: ask for more with nodes=N"
-        if max(self.nodes or [self.node or 0]) >= layout.nodes:
+        if max(self.whole_nodes, default=0) >= layout.nodes:
             return f"there are only nodes 0 to {layout.nodes - 1}: ask for more with nodes=N"
         if len(set(self.nodes or ())) == layout.nodes:
             return "it leaves no node on the other side"
@@ -106,8 +112,7 @@ class PlannedFault(Record):
         """The ranks that it happens to."""
         if self.rank is not None:
             return (self.rank,)
-        nodes = self.nodes or ([] if self.node is None else [self.node])
-        return tuple(rank for node in nodes for rank in layout.ranks_of(node))
+        return tuple(rank for node in self.whole_nodes for rank in layout.ranks_of(node))
 
     def trigger(self, layout: NodeLayout) -> int:
         """The rank whose points are counted."""

@@ -2,15 +2,16 @@
 
 import math
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from rankwise._flakes.schedule import PHASES, Delay, Point
+from rankwise._events.points import PHASES, Delay, Point
 
 _LONG = (30.0, 90.0)  # milliseconds, like the next two
 _ANY = (0.005, 60.0)
 _SLIGHT = (0.005, 1.0)
 _MOST_AT_ONCE = 6
+_SHARE_OF_LIMIT = 0.1  # of a test's time limit, which its delays may take together
 _SURVEY_EVERY = 10  # runs; a test may take other paths under other delays
 
 
@@ -88,9 +89,9 @@ class Explorer:
         ]
 
 
-def within(delays: list[Delay], milliseconds: float) -> list[Delay]:
-    """`delays`, shortened if need be so that together they take no longer than this."""
-    total = sum(delay.ms for delay in delays)
+def fitting(delays: Sequence[Delay], limit: float) -> list[Delay]:
+    """`delays`, shortened if need be so that a test does not miss its time limit, in seconds."""
+    total, milliseconds = sum(delay.ms for delay in delays), 1000 * limit * _SHARE_OF_LIMIT
     if total <= milliseconds:
-        return delays
+        return list(delays)
     return [replace(delay, ms=round(delay.ms * milliseconds / total, 3)) for delay in delays]

@@ -1,54 +1,16 @@
-"""A schedule: which ranks are late, where, and by how much."""
+"""A schedule, as a bundle stores it: which ranks are late, where, and by how much."""
 
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from rankwise._diagnosis import words
+from rankwise._events.points import Delay, Point
 
 VERSION = 1
 _LONGEST = 10_000.0  # milliseconds; far more than a hunt ever asks for
-
-# The moments that every rank passes, as `Point.moment` names them.
-START_UP, BODY, TEARDOWN = "at start-up", "at the start of the test", "at teardown"
-SHUTDOWN, EXIT = "in shutting down", "at exit"
-PHASES = (START_UP, BODY, TEARDOWN, SHUTDOWN, EXIT)
-
-
-@dataclass(frozen=True, order=True)
-class Point:
-    """The `nth` time that a rank comes to a moment, such as "after the barrier", on one line."""
-
-    rank: int
-    moment: str
-    file: str = ""
-    line: int = 0
-    nth: int = 1
-    # With these a delay finds its line again once the file has been edited, to check a fix.
-    code: str = ""
-    checksum: int = 0
-
-    @property
-    def place(self) -> str:
-        where = f" at {self.file}:{self.line}" if self.file else ""
-        return f"{self.moment}{where}" + (f" (visit {self.nth})" if self.nth > 1 else "")
-
-    def is_at(self, other: "Point") -> bool:
-        """Whether `other`, which a rank has come to, is this point in the source as it now is."""
-        if self.checksum == other.checksum:
-            return self == other
-        return self == replace(other, line=self.line, checksum=self.checksum)
-
-
-@dataclass(frozen=True)
-class Delay:
-    point: Point
-    ms: float
-
-    def __str__(self) -> str:
-        return f"{describe([self])} ({self.ms:g} ms)"
 
 
 def describe(delays: Iterable[Delay]) -> str:

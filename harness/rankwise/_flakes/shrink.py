@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from rankwise._flakes.schedule import Delay
+from rankwise._events.points import Delay
+from rankwise._flakes.first_bad import first_bad
 
 T = TypeVar("T")
 
@@ -57,16 +58,11 @@ def polluters(earlier: Sequence[T], fails: Callable[[Sequence[T]], bool]) -> lis
     None means that the answers contradict each other.
     """
     found: list[T] = []
-    while earlier:
-        passing, failing = 0, len(earlier)
-        while failing - passing > 1:
-            middle = (passing + failing) // 2
-            if fails([*earlier[:middle], *found]):
-                failing = middle
-            else:
-                passing = middle
-        found.insert(0, earlier[passing])
+    left = len(earlier)
+    while left:
+        # The whole of what is left is known to fail, so it is not tried again.
+        left = first_bad(left - 1, lambda last: fails([*earlier[: last + 1], *found])).start
+        found.insert(0, earlier[left])
         if fails(found):
             return found
-        earlier = earlier[:passing]
     return None

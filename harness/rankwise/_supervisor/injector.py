@@ -75,15 +75,15 @@ class Injector:
 
     def strike(self, now: float) -> list[Injected]:
         reached, self.reached = self.reached, []
-        done = [self._carry_out(each.fault, each, now) for each in reached]
+        done = [self._carry_out(each, now) for each in reached]
         killed = {rank for each in done if each.fault.kind == "kill" for rank in each.ranks}
         for each in reached:
             if each.rank not in killed:
                 self._processes[each.rank].channel.send(Proceed())
         return done
 
-    def _carry_out(self, fault: PlannedFault, reached: Reached, now: float) -> Injected:
-        ranks = fault.targets(self._layout)
+    def _carry_out(self, reached: Reached, now: float) -> Injected:
+        fault, ranks = reached.fault, reached.fault.targets(self._layout)
         if fault.kind == "kill":
             # Stopped first, so that none of a node's ranks sees another die.
             self._stop(ranks)
@@ -156,10 +156,9 @@ class Injector:
 
 
 def _in_words(fault: PlannedFault, ranks: Sequence[int], reached: Reached) -> str:
-    nodes = fault.nodes or ([] if fault.node is None else [fault.node])
     who = words.ranks(ranks)
-    if nodes:
-        who = f"{' and '.join(map(host_name, nodes))} ({who})"
+    if fault.whole_nodes:
+        who = f"{' and '.join(map(host_name, fault.whole_nodes))} ({who})"
     span = f"for {fault.seconds:g} s" if fault.seconds else "for good"
     what = {
         "kill": f"{who} killed",

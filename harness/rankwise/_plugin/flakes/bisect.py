@@ -12,30 +12,27 @@ import pytest
 from rankwise._diagnosis.text import printable
 from rankwise._events.reports import Finished, Started
 from rankwise._flakes import rates, shrink
-from rankwise._flakes.schedule import Delay
-from rankwise._plugin.flakes.perturb import Perturber
 from rankwise._plugin.flakes.reruns import Trials, command_for, rerun_options
 from rankwise._plugin.keys import BISECT, BUNDLING, EXEMPT
-from rankwise._supervisor.plan import Plan
-from rankwise._supervisor.rank_set import RankSet
+from rankwise._plugin.runner import runner_of
+from rankwise._supervisor.plan import Outcome, Plan
+from rankwise._supervisor.rank_set import Extension, RankSet
 
 _SHORTEST_HANG = 5.0  # seconds
 _HANG_FACTOR = 20  # times what the test takes alone
 
 
-class Bisect:
+class Bisect(Extension):
     """`exit_code` is 0 once polluters are found, and 1 if the search ends without any."""
 
     def __init__(self, path: Path, inside: str, timeout: float | None) -> None:
         self.__name__ = BISECT
         self.exit_code = 2
         self._path, self._inside, self._timeout = path, inside, timeout
+        self._hang_after: float | None = None
         self._terminal: Any = None
         self._runs = 0
         self._headline = ""
-
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        self._terminal = session.config.pluginmanager.get_plugin("terminalreporter")
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         if self._is_target(item):
@@ -56,8 +53,9 @@ class Bisect:
             like = f", such as {close[-1]}" if close else ""
             raise pytest.UsageError(f"{self._inside} is not the id of one test of its file{like}")
         self._target, self._config = target, config
-        self._trials, self._perturber = Trials(config), Perturber(config)
-        self._perturber.choose = self._limit_time
+        self._terminal = config.pluginmanager.get_plugin("terminalreporter")
+        self._trials = Trials(config)
+        runner_of(config).session.extensions.append(self)
         config.stash[BUNDLING] = False
         found, lines = self._search(session.items)
         self.exit_code = 0 if found else 1
@@ -66,11 +64,16 @@ class Bisect:
             self._terminal.line(printable(line))
         return True
 
-    def _limit_time(self, test: Plan, world: RankSet) -> list[Delay]:
+    def in_ranks(self, test: Plan, world: RankSet) -> None:
         """A hang that is no deadlock would cost the whole timeout in every run."""
         if test.name == self._target.nodeid and self._timeout is not None:
             world.settings = dataclasses.replace(world.settings, timeout=self._timeout)
-        return []
+
+    def concluded(self, test: Plan | None, world: RankSet, result: Outcome) -> None:
+        """Note how long the ranks took, which for the test alone tells what counts as a hang."""
+        times = [event.at for event in result.events if isinstance(event, Started | Finished)]
+        if test is not None and times:
+            self._hang_after = max(_SHORTEST_HANG, _HANG_FACTOR * (max(times) - min(times)))
 
     def _fails(self, earlier: Sequence[pytest.Item]) -> bool:
         *_, attempt = self._trials.series([*earlier, self._target])
@@ -86,17 +89,12 @@ class Bisect:
         )
         return attempt.failed
 
-    def _hang_after(self) -> float | None:
-        events = self._perturber.result.events if self._perturber.result else ()
-        times = [event.at for event in events if isinstance(event, Started | Finished)]
-        return max(_SHORTEST_HANG, _HANG_FACTOR * (max(times) - min(times))) if times else None
-
     def _search(self, items: list[pytest.Item]) -> tuple[bool, list[str]]:
         name, position = self._target.nodeid, items.index(self._target)
         hunt = f"Try: {command_for('hunt', self._address(self._target))}"
         if self._fails([]):
             return False, [f"{name} fails alone, so no earlier test is to blame.", hunt]
-        self._timeout = self._timeout or self._hang_after()
+        self._timeout = self._timeout or self._hang_after
         before, after = items[:position], items[position + 1 :]
         earlier = [item for item in before if item.parent is self._target.parent]
         if not (earlier and self._fails(earlier)):

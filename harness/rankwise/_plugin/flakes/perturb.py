@@ -1,4 +1,4 @@
-"""Hands schedules to the ranks, for a hunt or for RANKWISE_SCHEDULE."""
+"""The runner's half of `_rank/points`: it arms the ranks, for a hunt or for RANKWISE_SCHEDULE."""
 
 from collections.abc import Callable, Generator
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import pytest
 
 from rankwise._events.commands import Call
-from rankwise._flakes.schedule import Delay, Point, Schedule, short_name
+from rankwise._events.points import Delay, Point
+from rankwise._events.reports import Note
+from rankwise._flakes.schedule import Schedule, short_name
 from rankwise._plugin.keys import SCHEDULE
 from rankwise._plugin.runner import runner_of
 from rankwise._supervisor.plan import Outcome, Plan
@@ -14,13 +16,16 @@ from rankwise._supervisor.rank_set import Extension, RankSet
 
 
 class Perturber(Extension):
-    """Delays each ranked test as `choose` says, and keeps what came of the latest one."""
+    """Delays each ranked test as `choose` says, and keeps what came of the latest test."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self.choose: Callable[[Plan, RankSet], list[Delay]] = lambda test, world: []
-        self.survey = False  # whether ranks list the points that they come to
-        self.result: Outcome | None = None
-        self.history: list[str] = []
+        # It is given the test's name, its number of ranks and its time limit in seconds.
+        self.choose: Callable[[str, int, float], list[Delay]] | None = None
+        # Whether ranks list the points that they pass: those for delays, if there is a `choose`.
+        # Otherwise the test's first ranks list those for faults.
+        self.listing = False
+        self.results: list[Outcome] = []  # one for each start of the ranks
+        self.resumes = False  # whether new ranks would follow a crash of the first
         self._delays: list[Delay] = []
         self._config = config
         config.pluginmanager.register(self)
@@ -28,38 +33,47 @@ class Perturber(Extension):
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        self.result, self.history, self._delays = None, [], []
+        self.results, self._delays = [], []
         try:
             return (yield)
         finally:
             if SCHEDULE in self._config.stash:
                 del self._config.stash[SCHEDULE]
 
-    def in_ranks(self, test: Plan, world: RankSet) -> Call:
-        self._delays = self.choose(test, world)
-        text = Schedule(short_name(test.name), tuple(self._delays)).to_json()
+    def in_ranks(self, test: Plan, world: RankSet) -> Call | None:
+        if self.choose is None:
+            lists = self.listing and not self.results
+            return Call("rankwise._rank.points:counted", {"listing": True}) if lists else None
+        self._delays = self.choose(test.name, world.size, test.timeout or world.settings.timeout)
         if self._delays:
-            self._config.stash[SCHEDULE] = text
+            schedule = Schedule(short_name(test.name), tuple(self._delays))
+            self._config.stash[SCHEDULE] = schedule.to_json()
         # Even with no delays: torch looks up its RPC server once, maybe in an earlier test.
-        return Call("rankwise._flakes.delays:perturb", {"schedule": text, "survey": self.survey})
+        arguments = {"delays": self._delays, "listing": self.listing}
+        return Call("rankwise._rank.points:delayed", arguments)
 
     def concluded(self, test: Plan | None, world: RankSet, result: Outcome) -> None:
         if test is not None:
-            self.result, self.history = result, list(world.history)
+            self.resumes = self.resumes if self.results else test.expectation.resumes
+            self.results.append(result)
 
-    def _notes(self, topic: str) -> list[Any]:
-        notes = self.result.notes if self.result else []
-        return [note.body for note in notes if note.topic == topic]
+    @property
+    def result(self) -> Outcome | None:
+        return self.results[-1] if self.results else None
 
     @property
     def points(self) -> list[Point]:
-        return [Point(**body) for body in self._notes("point")]
+        return [note.body["point"] for note in notes(self.results[-1:], "point")]
 
     @property
     def taken(self) -> list[Delay]:
         """The delays that the ranks came to."""
-        indices = {body["index"] for body in self._notes("delay")}
+        indices = {note.body["index"] for note in notes(self.results[-1:], "delay")}
         return [delay for index, delay in enumerate(self._delays) if index in indices]
+
+
+def notes(results: list[Outcome], topic: str) -> list[Note]:
+    return [note for result in results for note in result.notes if note.topic == topic]
 
 
 class Replay:
@@ -73,8 +87,8 @@ class Replay:
         self._perturber = Perturber(config)
         self._perturber.choose = self._choose
 
-    def _choose(self, test: Plan, world: RankSet) -> list[Delay]:
-        return list(self._schedule.delays) if short_name(test.name) == self._schedule.test else []
+    def _choose(self, name: str, size: int, limit: float) -> list[Delay]:
+        return list(self._schedule.delays) if short_name(name) == self._schedule.test else []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(

@@ -5,6 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, cast
 
 import pytest
@@ -64,6 +65,11 @@ class Attempt:
     @property
     def bundle(self) -> str | None:
         return next(filter(None, (property_of(report, BUNDLE) for report in self.reports)), None)
+
+    def discard(self) -> None:
+        """Delete the bundle of an attempt that will not be shown."""
+        if self.bundle:
+            Path(self.bundle).unlink(missing_ok=True)
 
     def label(self, name: str, value: object) -> None:
         for report in self.reports:

@@ -38,13 +38,13 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 def _hunt(runs: int | None, seconds: float | None, seed: int, crashes: bool = False) -> object:
-    from rankwise._plugin.flakes.crash_hunt import CrashHunt
-    from rankwise._plugin.flakes.hunt import Hunt
+    from rankwise._plugin.flakes.crash_search import CrashSearch
+    from rankwise._plugin.flakes.race_search import RaceSearch
 
     if os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR"):
         # Bazel would keep a folder of logs for every run. A bundle holds those that matter.
         _settings.use(dataclasses.replace(_settings.current(), log_dir=None))
-    return CrashHunt(runs, seconds) if crashes else Hunt(runs, seconds, seed)
+    return CrashSearch(runs, seconds) if crashes else RaceSearch(runs, seconds, seed)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,4 +1,4 @@
-"""The points between which a crash leaves different files behind.
+"""Finds the points between which a crash leaves different files behind.
 
 A buffered file is followed where it writes to the kernel, so what a killed rank had only buffered
 is lost, as it would be. Native code that writes by itself is not seen, but for `torch.save`.
@@ -22,10 +22,10 @@ from rankwise import _patches
 from rankwise._events.injection import FILE, WRITE
 from rankwise._launch.importing import audit
 from rankwise._rank import frames
+from rankwise._rank.points.visits import Visit, reach
 
 __tracebackhide__ = True
 
-Reach = Callable[..., None]
 _CHANGES = {
     "os.rename": "renaming",
     "os.remove": "removing",
@@ -41,7 +41,11 @@ _write = os.write
 
 
 def _is_the_tests(path: str) -> bool:
-    """Whether the current thread changes this file for the test."""
+    """Whether the current thread changes this file for the test.
+
+    What an import writes does not count. Which modules a rank still has to import depends on the
+    tests before it, so a fault's `nth` would mean another point when the test runs alone.
+    """
     if "/torchinductor_" in path:
         return False
     outside_python = False
@@ -55,14 +59,14 @@ def _is_the_tests(path: str) -> bool:
     return True
 
 
-def _hear(reach: Reach, event: str, arguments: tuple[Any, ...]) -> None:
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     opens = event == "open" and arguments[2] & (os.O_CREAT | os.O_TRUNC)
     if (opens or event in _CHANGES) and not isinstance(arguments[0], int):
         path = os.fsdecode(arguments[0])
         if not path.startswith(("/dev/null", "/proc/")) and _is_the_tests(path):
             verb = _CHANGES.get(event, "opening")
             names = (path, os.fsdecode(arguments[1])) if event in _OF_TWO else (path,)
-            reach(FILE, f"before {verb} {os.path.basename(path)}", names)
+            reach(Visit(f"before {verb} {os.path.basename(path)}", FILE, paths=names))
 
 
 def _followed_path(fd: int) -> str | None:
@@ -72,7 +76,7 @@ def _followed_path(fd: int) -> str | None:
     return path if _is_the_tests(path) else None
 
 
-def _write_in_halves(reach: Reach, fd: int, path: str, data: Any) -> int:
+def _write_in_halves(fd: int, path: str, data: Any) -> int:
     whole, out = memoryview(data).cast("B"), 0
 
     def write_half() -> None:
@@ -80,19 +84,17 @@ def _write_in_halves(reach: Reach, fd: int, path: str, data: Any) -> int:
         out = out or _write(fd, whole[: len(whole) // 2])
 
     if whole:
-        reach(WRITE, f"in the middle of a write to {os.path.basename(path)}", (path,), write_half)
+        words = f"in the middle of a write to {os.path.basename(path)}"
+        reach(Visit(words, WRITE, paths=(path,), before_stopping=write_half))
     return out + _write(fd, whole[out:])
 
 
-def _writing(reach: Reach) -> Callable[[int, Any], int]:
-    def write(fd: int, data: Any, /) -> int:
-        path = _followed_path(fd)
-        return _write_in_halves(reach, fd, path, data) if path else _write(fd, data)
-
-    return write
+def _followed_write(fd: int, data: Any, /) -> int:
+    path = _followed_path(fd)
+    return _write_in_halves(fd, path, data) if path else _write(fd, data)
 
 
-def _opening(reach: Reach, original: Callable[..., Any]) -> Callable[..., Any]:
+def _opening(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def follow(*args: Any, **kwargs: Any) -> Any:
         file = original(*args, **kwargs)
@@ -101,7 +103,7 @@ def _opening(reach: Reach, original: Callable[..., Any]) -> Callable[..., Any]:
         if raw.writable() and (path := _followed_path(raw.fileno())):
             # A cycle would keep an unbuffered file open. A buffer closes its own.
             held = weakref.proxy(raw) if raw is file else raw
-            raw.write = lambda data: _write_in_halves(reach, held.fileno(), path, data)
+            raw.write = lambda data: _write_in_halves(held.fileno(), path, data)
         return file
 
     return follow
@@ -117,12 +119,12 @@ def _saving(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 @contextlib.contextmanager
-def followed(reach: Reach) -> Iterator[None]:
-    """`reach` is given the kind of point, its words, the paths, and what to do before stopping."""
-    follow = _opening(reach, io.open)
+def followed() -> Iterator[None]:
+    """`torch.save` and `shutil` are made to write through Python, or they would have no points."""
+    follow = _opening(io.open)
     private = {_ZIP_WRITER: _saving(_patches.get(_ZIP_WRITER)), **dict.fromkeys(_IN_KERNEL, False)}
     with contextlib.ExitStack() as undo:
-        undo.enter_context(mock.patch.object(os, "write", _writing(reach)))
+        undo.enter_context(mock.patch.object(os, "write", _followed_write))
         for module in (builtins, io):
             undo.enter_context(mock.patch.object(module, "open", follow))
         if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10
@@ -130,5 +132,5 @@ def followed(reach: Reach) -> Iterator[None]:
         for target, value in private.items():
             undo.callback(_patches.put, target, _patches.get(target))
             _patches.put(target, value)
-        with audit.hooked(functools.partial(_hear, reach)):
+        with audit.hooked(_hear):
             yield
