@@ -4,6 +4,7 @@ import codecs
 import datetime
 import json
 import re
+from dataclasses import replace
 
 import driver
 import pytest
@@ -43,8 +44,8 @@ def read(folder, content):
         codecs.BOM_UTF16_BE + SAMPLE.encode("utf-16-be"),
         SAMPLE.encode("utf-32"),
         codecs.BOM_UTF32_BE + SAMPLE.encode("utf-32-be"),
-        SAMPLE.encode("cp1252"),
-        b"# \x81" + SAMPLE.encode("cp1252"),
+        SAMPLE.encode("utf-16-le"),
+        b"# \x81 caf\xe9" + SAMPLE.encode().replace(b"-03", b"-03  # d\xe9j\xe0"),
         SAMPLE.replace("\n", "\r").rstrip(),
         SAMPLE.replace("\n", " \t\n\xa0 ").replace(": ", " :  ").replace(" (", "  ( "),
         SAMPLE.replace("    ", "").replace("reason", "Reason").replace("cuda, xpu", "CUDA xpu"),
@@ -60,6 +61,30 @@ def test_the_file_reads_the_same_however_it_is_saved(tmp_path, content):
     assert (first.hardware, first.expires) == (("cuda", "xpu"), datetime.date(2031, 2, 3))
     assert (second.line, second.name) == (10, "DISABLED test_y (__main__.TestB)")
     assert (second.reason, second.hardware, second.expires) == ("hangs", (), None)
+
+
+def test_a_file_in_windows_1252_loses_only_the_accents_of_its_reasons(tmp_path):
+    first, second = read(tmp_path, SAMPLE)
+    lossy = replace(first, reason="na\ufffdve read, see #12")
+    assert read(tmp_path, SAMPLE.encode("cp1252")) == [lossy, second]
+    quarantine.append(tmp_path / FILE_NAME, ["t.py::test_z\n    reason: déjà vu"])
+    assert (tmp_path / FILE_NAME).read_bytes().startswith(SAMPLE.encode("cp1252"))
+    assert quarantine.read(tmp_path / FILE_NAME)[2].reason == "déjà vu"
+
+
+@pytest.mark.parametrize(
+    ("content", "line"),
+    [
+        (SAMPLE.replace("test_x", "test_é").encode("cp1252"), 4),
+        (SAMPLE.replace("TestB", "TestÉ").encode("cp1252"), 10),
+        (SAMPLE.replace("    link", "\xa0link").encode("cp1252"), 6),
+        (SAMPLE.encode() + "t.py::test_z\r\n".encode("utf-16-le"), 12),  # PowerShell's >>
+    ],
+    ids=["id", "title", "indent", "mixed"],
+)
+def test_bytes_that_would_change_an_entry_name_their_line_and_the_cure(tmp_path, content, line):
+    with pytest.raises(UsageError, match=f"{FILE_NAME}:{line}: .*; save the file as UTF-8"):
+        read(tmp_path, content)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +124,7 @@ def test_an_id_means_whole_names_and_a_title_what_it_does_in_pytorch(tmp_path, n
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-be", "utf-32", "utf-32-be"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-be"]
 )
 def test_appending_keeps_the_encoding_and_the_line_ends(tmp_path, encoding, newline):
     def saved(text):

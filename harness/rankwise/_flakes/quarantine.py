@@ -25,15 +25,8 @@ _NODE_ID = re.compile(r"([^:#]+?\.py)((?:\s*::\s*[^\s:\[#]+)*)(\[.*?\])?(?:\s+#.
 _DATE = re.compile(r"(\d{4})[-/.](\d{1,2})[-/.](\d{1,2})")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\x1a"))
 _DTYPE = r"b?float\d+|u?int\d+|complex\d+|bool"
-# Files with no text, which are too short for their encoding to be recognised.
-_BLANK = {
-    b"": "utf-8",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-}
+_UNDECODED = "\ufffd"  # what `_decode` puts in place of a byte that is not text
+_NOT_UTF8 = "this line has bytes that are not UTF-8; save the file as UTF-8 text"
 
 
 @dataclass(frozen=True)
@@ -101,19 +94,12 @@ def mismatch_notice(place: str, name: str) -> str:
     return f"UNMATCHED {place}: no test is named {name}; correct or remove the entry"
 
 
-def _decode(data: bytes) -> tuple[str, str]:
-    """The text and its encoding. Windows writes UTF-16 with a mark, or a code page without one."""
-    if data in _BLANK:
-        return "", _BLANK[data]
-    try:
-        from bs4 import UnicodeDammit
-    except ImportError:
-        raise UsageError(
-            "a quarantine file cannot be read without beautifulsoup4: install it in this Python"
-        ) from None
-    # Latin-1 takes any bytes, so that nothing is left to a guess.
-    found = UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"])
-    return str(found.unicode_markup), str(found.original_encoding)
+def _decode(data: bytes) -> str:
+    """UTF-8, or the UTF-16 or UTF-32 that PowerShell writes, each with or without a byte-order mark.
+
+    A stray byte, such as a Latin-1 letter, is replaced so that a comment or a reason may hold it.
+    """
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _text(file: Path) -> str:
@@ -121,7 +107,7 @@ def _text(file: Path) -> str:
         data = file.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    text = _decode(data)[0]
+    text = _decode(data)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UsageError(f"{file}:{line}: this holds a NUL byte; save the file as UTF-8 text")
@@ -175,7 +161,7 @@ def _take(
 ) -> None:
     field = _FIELD.fullmatch(text)
     if field is None:
-        if (entry := _named(file, line, text)) is None:
+        if (entry := _named(file, line, text)) is None or _UNDECODED in entry.name:
             raise ValueError(
                 f"{text[:100]!r} is not a pytest id (FILE.py::Class::test), a title "
                 "(DISABLED test (__main__.Class)) or a field (reason: ...)"
@@ -209,7 +195,8 @@ def read(file: Path) -> list[QuarantineEntry]:
             try:
                 _take(entries, given, file, line, text)
             except ValueError as error:
-                raise UsageError(f"{file}:{line}: {error}") from None
+                problem = _NOT_UTF8 if _UNDECODED in text else error
+                raise UsageError(f"{file}:{line}: {problem}") from None
     for entry in entries:
         if not (entry.reason or entry.link):
             raise UsageError(f"{file}:{entry.line}: say why, with `reason: ...` on the next line")
@@ -221,7 +208,10 @@ def append(file: Path, blocks: list[str]) -> None:
     try:
         with file.open("a+b") as stream:
             stream.seek(0)
-            old, encoding = _decode(stream.read())
+            data = stream.read()
+            old, encoding = _decode(data), json.detect_encoding(data).removesuffix("-sig")
+            if encoding in ("utf-16", "utf-32"):  # these would write a second byte-order mark
+                encoding += "-le" if data.startswith(codecs.BOM_LE) else "-be"
             if not old:
                 start = f"version: {VERSION}\n"
             else:
