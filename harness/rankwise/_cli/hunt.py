@@ -44,12 +44,16 @@ def add_arguments(parser: argparse.ArgumentParser, tests: str = "+") -> None:
     parser.set_defaults(passed_on=[])
 
 
+def labels_among(tests: list[str]) -> list[str]:
+    """All of them or none, since one run is either Bazel's or pytest's."""
+    labels = list(filter(_runs.is_label, tests))
+    if labels and labels != tests:
+        raise UsageError(f"{labels[0]} is a Bazel label, but others are not: give only one kind")
+    return labels
+
+
 def run(options: argparse.Namespace, *for_pytest: str) -> int:
-    labels = list(filter(_runs.is_label, options.tests))
-    if labels and labels != options.tests:
-        raise UsageError(
-            f"{labels[0]} is a Bazel label, but others are pytest ids: hunt them apart"
-        )
+    labels = labels_among(options.tests)
     bundles = Path(os.path.abspath(options.bundles))
     folder = next(path for path in (bundles, *bundles.parents) if path.exists())
     if not (folder.is_dir() and os.access(folder, os.W_OK)):

@@ -44,11 +44,7 @@ def run(options: argparse.Namespace) -> int:
     given = [f"--rankwise-quarantine={options.file}"] if options.file else []
     if options.action == "rerun":
         return hunt.run(options, "--rankwise-quarantined=only", *given)
-    if labels := list(filter(_runs.is_label, options.tests)):
-        if labels != options.tests:
-            raise UsageError(
-                f"{labels[0]} is a Bazel label, but others are not: give only one kind"
-            )
+    if labels := hunt.labels_among(options.tests):
         return _check_targets(labels, given, options.passed_on)
     check = _Check()
     arguments = ["-q", "--rankwise-quarantined=skip", *given, *options.passed_on, *options.tests]

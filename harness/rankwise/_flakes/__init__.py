@@ -1,1 +1,1 @@
-"""Finding and containing flaky tests: delays, searches and the quarantine file, without pytest."""
+"""Finding and containing flaky tests: schedules, searches and quarantine, without pytest."""

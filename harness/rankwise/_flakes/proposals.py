@@ -14,7 +14,7 @@ _TERM = datetime.timedelta(days=30)
 
 
 def propose(found: ResultMatrix) -> str:
-    """Not a test that fails every time, nor on one worker only: an entry would hide the cause."""
+    """A test that always fails, or fails on one worker only, gets no entry to hide the cause."""
     flaky: dict[str, list[tuple[Cell, History]]] = {}
     for cell, past in found.troubled:
         test = results.pytest_id(past.test)

@@ -95,7 +95,7 @@ def mismatch_notice(place: str, name: str) -> str:
 
 
 def _decode(data: bytes) -> str:
-    """UTF-8, or the UTF-16 or UTF-32 that PowerShell writes, each with or without a byte-order mark.
+    """UTF-8, UTF-16 as PowerShell writes it, or UTF-32, with or without a byte-order mark.
 
     A stray byte, such as a Latin-1 letter, is replaced so that a comment or a reason may hold it.
     """

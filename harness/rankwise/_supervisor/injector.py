@@ -144,7 +144,7 @@ class Injector:
             self._split(sides)
 
     def _stop(self, ranks: Collection[int]) -> None:
-        """With their children, such as a DataLoader's, which hold the ranks' sockets too."""
+        """Stop the ranks and their children, since a DataLoader's workers hold the sockets too."""
         for rank in set(ranks) - self._stopped.keys():
             self._stopped[rank] = self._processes[rank].stop()
 

@@ -1,4 +1,4 @@
-"""The pytest run behind `rankwise bisect`."""
+"""The pytest run behind `rankwise bisect`: it finds the earlier tests that make a test fail."""
 
 import dataclasses
 import os

@@ -14,7 +14,6 @@ from rankwise._events import injection
 from rankwise._events.injection import PlannedFault
 from rankwise._flakes import rates
 from rankwise._plugin.flakes.hunt import REPLAYS, FoundCause, Hunt, HuntedTest
-from rankwise._plugin.flakes.perturb import notes
 
 _MOST_SHOWN = 5  # points, for one cause
 # Lower is tried sooner: a crash in the files leaves most behind, and one before a message least.
@@ -42,9 +41,7 @@ class _CrashedTest(HuntedTest):
 
 class CrashSearch(Hunt):
     tests: list[_CrashedTest]
-
-    def __init__(self, runs: int | None, seconds: float | None) -> None:
-        super().__init__("hunt for crashes", runs, seconds)
+    title = "hunt for crashes"
 
     def search(self, items: Sequence[pytest.Item]) -> None:
         for item in items:
@@ -64,11 +61,8 @@ class CrashSearch(Hunt):
         with _in_place_of_its_own():
             self.rerun([test.item])  # it may well fail, if it counts on its own faults
         self.perturber.listing, test.resumes = False, self.perturber.resumes
-        points = []
-        for note in notes(self.perturber.results, "fault point"):
-            fault = PlannedFault("kill", note.rank, at=note.body["at"], nth=note.body["nth"])
-            points.append(_CrashPoint(fault, note.body["place"]))
-        test.points = _in_order(points)
+        listed = self.perturber.notes("fault point")
+        test.points = _in_order([_CrashPoint(**body) for body in listed])
 
     def _try_points(self, test: _CrashedTest, deadline: float) -> None:
         name = test.item.nodeid

@@ -52,10 +52,11 @@ class HuntedTest:
 
 
 class Hunt:
-    def __init__(self, title: str, runs: int | None, seconds: float | None) -> None:
+    title: str  # of its section in the summary
+
+    def __init__(self, runs: int | None, seconds: float | None) -> None:
         self.most_runs, self.seconds = runs, seconds or math.inf
         self.tests: list[Any] = []  # the search adds a HuntedTest for each
-        self._title = title
         self._said_at = -math.inf
 
     def search(self, items: Sequence[pytest.Item]) -> None:
@@ -130,7 +131,7 @@ class Hunt:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.tests:
-            terminalreporter.section(self._title)
+            terminalreporter.section(self.title)
             for lines, is_bad in self.summary():
                 for line in lines:
                     terminalreporter.line(printable(line), red=is_bad)

@@ -6,8 +6,7 @@ from typing import Any
 import pytest
 
 from rankwise._events.commands import Call
-from rankwise._events.points import Delay, Point
-from rankwise._events.reports import Note
+from rankwise._events.points import Delay
 from rankwise._flakes.schedule import Schedule, short_name
 from rankwise._plugin.keys import SCHEDULE
 from rankwise._plugin.runner import runner_of
@@ -61,22 +60,19 @@ class Perturber(Extension):
     def result(self) -> Outcome | None:
         return self.results[-1] if self.results else None
 
-    @property
-    def points(self) -> list[Point]:
-        return [note.body["point"] for note in notes(self.results[-1:], "point")]
+    def notes(self, topic: str) -> list[Any]:
+        """What the ranks said, in the latest start in which they were armed."""
+        armed = self.results[-1:] if self.choose else self.results[:1]
+        return [note.body for result in armed for note in result.notes if note.topic == topic]
 
     @property
     def taken(self) -> list[Delay]:
         """The delays that the ranks came to."""
-        indices = {note.body["index"] for note in notes(self.results[-1:], "delay")}
+        indices = {body["index"] for body in self.notes("delay")}
         return [delay for index, delay in enumerate(self._delays) if index in indices]
 
 
-def notes(results: list[Outcome], topic: str) -> list[Note]:
-    return [note for result in results for note in result.notes if note.topic == topic]
-
-
-class Replay:
+class Replay(Perturber):
     """The plugin behind RANKWISE_SCHEDULE."""
 
     def __init__(self, config: pytest.Config, text: str) -> None:
@@ -84,11 +80,9 @@ class Replay:
             self._schedule = Schedule.from_json(text)
         except ValueError as error:
             raise pytest.UsageError(f"RANKWISE_SCHEDULE cannot be replayed: {error}") from None
-        self._perturber = Perturber(config)
-        self._perturber.choose = self._choose
-
-    def _choose(self, name: str, size: int, limit: float) -> list[Delay]:
-        return list(self._schedule.delays) if short_name(name) == self._schedule.test else []
+        super().__init__(config)
+        delays, test = list(self._schedule.delays), self._schedule.test
+        self.choose = lambda name, size, limit: delays if short_name(name) == test else []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -97,7 +91,7 @@ class Replay:
         report = yield
         if report.when == "call" and short_name(item.nodeid) == self._schedule.test:
             # On the report, which unlike this object reaches the terminal from an xdist worker.
-            report.rankwise_delays = list(map(str, self._perturber.taken))  # type: ignore[attr-defined]
+            report.rankwise_delays = list(map(str, self.taken))  # type: ignore[attr-defined]
         return report
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -1,6 +1,7 @@
 """Applies quarantine files to a pytest run, and says what they did."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Generator, Iterator
@@ -44,8 +45,8 @@ class Quarantine:
         self._config, self._mode = config, mode
         self._given = Path(os.path.abspath(config.invocation_params.dir / file)) if file else None
         self.files: dict[Path, list[QuarantineEntry]] = {}
-        self._folders: dict[Path, list[_Index]] = {}
-        self._indexes: dict[Path, _Index] = {}
+        self._index = functools.cache(self._read)
+        self._indexes_for = functools.cache(self._find)
         self._children: dict[pytest.Collector, list[pytest.Item | pytest.Collector]] = {}
         self.matched: set[QuarantineEntry] = set()
         self._elsewhere = 0
@@ -55,26 +56,23 @@ class Quarantine:
     def entries(self) -> list[QuarantineEntry]:
         return [entry for entries in self.files.values() for entry in entries]
 
-    def _indexes_for(self, folder: Path) -> list[_Index]:
+    def _find(self, folder: Path) -> list[_Index]:
         """Like conftest.py, a file serves the tests in its folder and below."""
-        if folder not in self._folders:
-            file = self._given or folder / quarantine.FILE_NAME
-            own = [self._index(file)] if self._given or os.path.lexists(file) else []
-            climbs = not self._given and self._config.rootpath in folder.parents
-            self._folders[folder] = own + (self._indexes_for(folder.parent) if climbs else [])
-        return self._folders[folder]
+        file = self._given or folder / quarantine.FILE_NAME
+        own = [self._index(file)] if self._given or os.path.lexists(file) else []
+        climbs = not self._given and self._config.rootpath in folder.parents
+        return own + (self._indexes_for(folder.parent) if climbs else [])
 
-    def _index(self, file: Path) -> _Index:
-        if file not in self.files:
-            try:
-                self.files[file] = quarantine.read(file)
-            except _settings.UsageError as error:
-                raise pytest.UsageError(printable(str(error))) from None
-            index = self._indexes[file] = {}
-            for entry in self.files[file]:
-                for key in {*self._paths(entry)} if entry.path else [entry.cls]:
-                    index.setdefault(key, []).append(entry)
-        return self._indexes[file]
+    def _read(self, file: Path) -> _Index:
+        try:
+            self.files[file] = quarantine.read(file)
+        except _settings.UsageError as error:
+            raise pytest.UsageError(printable(str(error))) from None
+        index: _Index = {}
+        for entry in self.files[file]:
+            for key in {*self._paths(entry)} if entry.path else [entry.cls]:
+                index.setdefault(key, []).append(entry)
+        return index
 
     def _paths(self, entry: QuarantineEntry) -> list[Path]:
         bases = (entry.file.parent, self._config.rootpath)

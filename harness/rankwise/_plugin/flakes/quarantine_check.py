@@ -13,7 +13,7 @@ FINDINGS_FILE = "quarantine-check.json"
 
 
 class TargetCheck:
-    """In a Bazel target, which sees only its own tests: the command adds up what each one saw."""
+    """A target sees only its own tests, so it writes down its matches for the command to add up."""
 
     def __init__(self, quarantine: Quarantine) -> None:
         self._quarantine = quarantine

@@ -42,8 +42,8 @@ class RaceSearch(Hunt):
     tests: list[_RacedTest]
 
     def __init__(self, runs: int | None, seconds: float | None, seed: int) -> None:
-        super().__init__(f"hunt with --seed {seed}", runs, seconds)
-        self._seed = seed
+        super().__init__(runs, seconds)
+        self._seed, self.title = seed, f"hunt with --seed {seed}"
 
     def search(self, items: Sequence[pytest.Item]) -> None:
         self._began = time.monotonic()
@@ -86,7 +86,7 @@ class RaceSearch(Hunt):
         perturber.listing = explorer.wants_survey
         perturber.choose = lambda name, size, limit: explore.fitting(explorer.draw(size), limit)
         attempt = self.run(test.item, nextitem)
-        explorer.learn(perturber.points)
+        explorer.learn(body["point"] for body in perturber.notes("point"))
         test.ranked |= perturber.result is not None
         if not (attempt.skipped and test.runs):
             test.shown = attempt

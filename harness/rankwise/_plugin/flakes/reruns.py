@@ -144,7 +144,7 @@ class Trials:
             yield self.one(item, nextitem)
 
 
-class Reruns:
+class RepeatsAndRetries:
     """The plugin behind --rankwise-repeat and --rankwise-retries."""
 
     def __init__(self, repeat: int, retries: int) -> None:

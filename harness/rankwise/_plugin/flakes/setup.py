@@ -66,13 +66,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if _directed(config):
         return
     if settings.repeat > 1 or settings.retries:
-        from rankwise._plugin.flakes.reruns import Reruns
+        from rankwise._plugin.flakes.reruns import RepeatsAndRetries
 
-        register(Reruns(settings.repeat, settings.retries))
+        register(RepeatsAndRetries(settings.repeat, settings.retries))
     if settings.schedule:
         from rankwise._plugin.flakes.perturb import Replay
 
-        register(Replay(config, settings.schedule))
+        Replay(config, settings.schedule)  # which registers itself
 
 
 class _Shuffle:

@@ -15,9 +15,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rankwise._events import points
 from rankwise._events.injection import COMMUNICATIONS, FILE, WRITE, PlannedFault
-from rankwise._events.points import Delay, Point
+from rankwise._events.points import BODY, EXIT, SHUTDOWN, START_UP, TEARDOWN, Delay, Point
 from rankwise._events.reports import Passed, Phase, Reached
 from rankwise._rank import frames
 from rankwise._rank.member import Member
@@ -36,7 +35,8 @@ class DelayAction(Action):
     def __init__(self, member: Member, listing: bool, delays: Sequence[Delay]) -> None:
         super().__init__(member, listing)
         self._delays = [(i, d) for i, d in enumerate(delays) if d.point.rank == member.spec.rank]
-        self._passed: set[str] = set()  # phases and their moments
+        # Those that are still to come. Each is a point only once, though a rank may enter it again.
+        self._phases = {"init": START_UP, "test": BODY, "teardown": TEARDOWN, "exit": EXIT}
         if _on_phase not in member.phase_listeners:
             member.phase_listeners.append(_on_phase)
 
@@ -60,22 +60,12 @@ class DelayAction(Action):
         return sum(delay.ms for _, delay in due) / 1000
 
     def enter(self, phase: Phase) -> None:
-        """The start of a phase is a point, but only once: a rank enters teardown several times."""
-        moment = {
-            "init": points.START_UP,
-            "test": points.BODY,
-            "teardown": points.SHUTDOWN if "idle" in self._passed else points.TEARDOWN,
-            "exit": points.EXIT,
-        }.get(phase)
-        is_new = moment not in self._passed
-        self._passed.add(moment or phase)
-        if moment and is_new:
+        if moment := self._phases.pop(phase, None):
             reach(Visit(moment, source=("", 0)))
-        elif phase == "idle":
-            self._finish()
-
-    def _finish(self) -> None:
-        """List the last visit to each site, so that a hunt can delay any round of a loop."""
+        if phase != "idle":
+            return
+        self._phases["teardown"] = SHUTDOWN
+        # The last visit to each site is listed too, so that a hunt can delay any round of a loop.
         for site, visits in list(self.visits.items())[:_MOST_SITES]:
             if self.listing and visits > 1:
                 self.member.note("point", point=replace(site, nth=visits))
@@ -116,7 +106,8 @@ class FaultAction(Action):
     def happen(self, visit: Visit, names: list[Any]) -> float:
         at, *faults = names
         if self.listing and self.visits.total() <= _MOST_FAULT_POINTS:
-            self.member.note("fault point", at=at, nth=self.visits[at], place=_place(visit))
+            crash = PlannedFault("kill", self.member.spec.rank, at=at, nth=self.visits[at])
+            self.member.note("fault point", fault=crash, place=_place(visit))
         for fault in faults:
             if self.visits[fault] == fault.nth:
                 if visit.before_stopping:
