@@ -12,7 +12,8 @@ from driver import run_pytest
 from record_commands import SAMPLES, bundles, project, rankwise
 
 from rankwise._bundles import privacy
-from rankwise._flakes.schedule import BODY, Delay, Point, Schedule
+from rankwise._events.points import BODY, Delay, Point
+from rankwise._flakes.schedule import Schedule
 from rankwise._formats import archive, runlog
 from rankwise._reports import gather, lateness
 

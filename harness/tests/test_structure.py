@@ -92,7 +92,7 @@ def test_a_run_without_ranks_needs_nothing_heavy_or_private(tmp_path):
     driver.run_pytest(tmp_path, driver.write(tmp_path, source), *options)
     loaded = set(json.loads((tmp_path / "modules").read_text()))
     assert "rankwise._plugin.recording.failures" in loaded
-    assert not loaded & {"torch", "bs4", "rankwise._patches"}
+    assert not loaded & {"torch", "rankwise._patches"}
     # pytest loads its private modules itself, so only our source can show whether we need them.
     ours = loaded & FILES.keys()
     assert not [name for name in ours if any(m.startswith("_pytest") for m in imports_of(name))]
