@@ -38,13 +38,13 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 def _hunt(runs: int | None, seconds: float | None, seed: int, crashes: bool = False) -> object:
-    from rankwise._plugin.flakes.crash_hunt import CrashHunt
-    from rankwise._plugin.flakes.hunt import Hunt
+    from rankwise._plugin.flakes.crash_search import CrashSearch
+    from rankwise._plugin.flakes.race_search import RaceSearch
 
     if os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR"):
         # Bazel would keep a folder of logs for every run. A bundle holds those that matter.
         _settings.use(dataclasses.replace(_settings.current(), log_dir=None))
-    return CrashHunt(runs, seconds) if crashes else Hunt(runs, seconds, seed)
+    return CrashSearch(runs, seconds) if crashes else RaceSearch(runs, seconds, seed)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -66,13 +66,13 @@ def pytest_configure(config: pytest.Config) -> None:
     if _directed(config):
         return
     if settings.repeat > 1 or settings.retries:
-        from rankwise._plugin.flakes.reruns import Reruns
+        from rankwise._plugin.flakes.reruns import RepeatsAndRetries
 
-        register(Reruns(settings.repeat, settings.retries))
+        register(RepeatsAndRetries(settings.repeat, settings.retries))
     if settings.schedule:
         from rankwise._plugin.flakes.perturb import Replay
 
-        register(Replay(config, settings.schedule))
+        Replay(config, settings.schedule)  # which registers itself
 
 
 class _Shuffle:
