@@ -110,7 +110,8 @@ def log_of(process_group: Any, device: torch.device | None) -> GroupLog | None:
 
 def _open(taker: Any, group: Group, epoch: int) -> GroupLog | None:
     """`taker` is the backend, or a process group that stands in for one."""
-    if overrides(taker):  # whatever it calls itself, it may wait in any way
+    # Whatever a subclass calls itself, it may wait in any way. Newer torch's fake is one too.
+    if overrides(taker) and type(taker).__module__ != "torch.distributed._backends.fake":
         return GroupLog(group, type(taker).__name__, epoch, "unknown")
     if (name := taker.name()) == _FAKE:
         return None
