@@ -10,6 +10,7 @@ from harness.tests import warm
 # A shell starts background jobs with SIGINT ignored, and every child would inherit that. The tests
 # of Ctrl-C need children that can be interrupted.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # likewise under nohup
 
 # These files test how processes start and end, so none of their runs is a warm fork.
 COLD = ("test_fork_fidelity", "test_lifecycle", "test_start_up", "test_structure")

@@ -11,11 +11,13 @@ INHERITANCE = """
     from unittest import mock
     import torch
     import rankwise
+    from rankwise._launch.importing import shared_state
 
     IMPORTER = os.getpid()
     AT_IMPORT = os.environ.get("READ_AT_IMPORT")
     torch.ones(1000, 1000).sum()  # a threaded kernel
-    with open("imports", "a") as file:
+    # rankwise would give each rank a template of its own for an import that writes.
+    with shared_state.unwatched(), open("imports", "a") as file:
         file.write(f"{AT_IMPORT}\\n")
 
     class Test(rankwise.MultiProcessTestCase):

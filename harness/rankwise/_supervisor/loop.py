@@ -25,7 +25,7 @@ from rankwise._events.waits import Snapshot
 from rankwise._events.wire import Record
 from rankwise._launch import tree
 from rankwise._launch.process import Process
-from rankwise._supervisor import exits, grace, notices
+from rankwise._supervisor import exits, grace
 from rankwise._supervisor.grace import Limits as Limits
 from rankwise._supervisor.injector import Injector
 from rankwise._supervisor.log_reader import LogReader
@@ -371,10 +371,11 @@ class Loop:
 
     def _announce_slow(self, now: float) -> None:
         self._slow_at = now + 2 * (now - self._began)
-        active = {r: self._processes[r] for r in self._unfinished - self._injector.paused()}
-        active = active or {r: self._processes[r] for r in self._alive}
-        state = self._probes.rounds, self._operations.likely_cause()
-        self._observer.notify(notices.slow(self._name, now - self._began, active, *state))
+        active = self._unfinished - self._injector.paused() or self._alive
+        likely = self._operations.likely_cause()
+        self._observer.notify(
+            self._probes.slow_notice(self._name, now - self._began, active, likely)
+        )
 
     def _call_roll(self, patience: float) -> None:
         """Until every rank has answered a probe, or has died."""

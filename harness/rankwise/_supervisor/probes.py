@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from rankwise._diagnosis import words
+from rankwise._diagnosis.text import printable
 from rankwise._events.commands import Probe
 from rankwise._events.waits import Snapshot
 from rankwise._launch.process import Process
@@ -44,3 +46,14 @@ class Probes:
         if rounds and rounds[-1].at - rounds[0].at >= seconds:
             return rounds[0], rounds[-1]
         return None
+
+    def slow_notice(self, name: str, seconds: float, active: set[int], likely_cause: str) -> str:
+        """What the user is told of a test that is taking long: the ranks that it waits for."""
+        latest = self.rounds[-2].snapshots if len(self.rounds) > 1 else {}
+        running = {r for r in active if r not in latest or latest[r].busy} or active
+        phase = self._processes[min(running)].status().phase
+        return (
+            f"SLOW [{seconds:.0f} s] {printable(name)}: "
+            f"waiting for {words.ranks(running)} in phase {phase}"
+            + (f"; {printable(likely_cause)}" if likely_cause else "")
+        )

@@ -319,6 +319,7 @@ def drawn(world):
     return set(values)
 
 
+@pytest.mark.ranks(3, continuous=True, seeds="same")
 def test_same_seeds(world):
     """passed"""
     assert len(drawn(world)) == 1

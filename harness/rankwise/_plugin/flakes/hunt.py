@@ -16,7 +16,7 @@ import pytest
 from rankwise._diagnosis.signature import FailureSignature, signature
 from rankwise._diagnosis.text import printable
 from rankwise._plugin.flakes.perturb import Perturber
-from rankwise._plugin.flakes.reruns import Attempt, Trials
+from rankwise._plugin.flakes.reruns import Trial, Trials
 from rankwise._plugin.keys import BUNDLING, RUNS
 
 REPLAYS = 5  # of each cause, to show how surely it comes back
@@ -25,7 +25,7 @@ REPLAYS = 5  # of each cause, to show how surely it comes back
 @dataclass
 class FoundCause:
     signature: FailureSignature
-    sample: Attempt  # the failure that is shown, and the only one whose bundle is kept
+    sample: Trial  # the failure that is shown, and the only one whose bundle is kept
     # For each failure, what the search had done to the ranks. The sample's comes first.
     triggers: list[Any] = field(default_factory=list)
     replays: list[bool] = field(default_factory=list)  # whether each brought the failure back
@@ -42,7 +42,7 @@ class FoundCause:
 @dataclass
 class HuntedTest:
     item: pytest.Item
-    shown: Attempt | None = None  # stands for the test if no cause is found
+    shown: Trial | None = None  # stands for the test if no cause is found
     runs: int = 0
     causes: dict[FailureSignature, FoundCause] = field(default_factory=dict)
 
@@ -83,11 +83,11 @@ class Hunt:
                     shown.publish()
         return True
 
-    def run(self, item: pytest.Item, nextitem: pytest.Item | None = None) -> Attempt:
+    def run(self, item: pytest.Item, nextitem: pytest.Item | None = None) -> Trial:
         self._config.stash[BUNDLING] = True
         return self._trials.one(item, nextitem)
 
-    def rerun(self, items: Sequence[pytest.Item], bundles: bool = False) -> Attempt:
+    def rerun(self, items: Sequence[pytest.Item], bundles: bool = False) -> Trial:
         """Run the tests on new ranks, and return the attempt at the last."""
         self._config.stash[BUNDLING] = bundles
         *earlier, attempt = self._trials.series(items)
@@ -95,7 +95,7 @@ class Hunt:
             unwanted.discard()
         return attempt
 
-    def failure_of(self, attempt: Attempt) -> FailureSignature | None:
+    def failure_of(self, attempt: Trial) -> FailureSignature | None:
         """`attempt` is the latest. What its ranks said counts, not how a launcher passed it on."""
         if not attempt.failed:
             return None
@@ -103,7 +103,7 @@ class Hunt:
         cause = result.verdict.causes[0] if result and result.verdict.causes else attempt.cause
         return signature(cause.summary, cause.detail)
 
-    def count(self, test: HuntedTest, attempt: Attempt, trigger: object) -> bool:
+    def count(self, test: HuntedTest, attempt: Trial, trigger: object) -> bool:
         """Enter the latest attempt as a run of the test. Returns whether it shows a new cause."""
         test.runs += 1
         if (failure := self.failure_of(attempt)) is None:

@@ -14,7 +14,7 @@ import pytest
 from rankwise._events.points import Delay
 from rankwise._flakes import explore, rates, schedule, shrink
 from rankwise._plugin.flakes.hunt import REPLAYS, FoundCause, Hunt, HuntedTest
-from rankwise._plugin.flakes.reruns import Attempt, command_for
+from rankwise._plugin.flakes.reruns import Trial, command_for
 
 _SAMPLES = 4  # failures of one cause whose delays are searched
 _SHRINK_SECONDS = 120.0  # for one cause
@@ -104,7 +104,7 @@ class RaceSearch(Hunt):
         deadline: float,
         delays: Sequence[Delay],
         bundles: bool = False,
-    ) -> Attempt | None:
+    ) -> Trial | None:
         """The attempt at the last of `items`, under these delays, if it failed for this cause."""
         if time.monotonic() >= deadline:
             raise _OutOfTime

@@ -29,7 +29,7 @@ def command_for(search: str, test: str) -> str:
 
 
 @dataclass
-class Attempt:
+class Trial:
     """One run of a test, which pytest's reporters have not been told about."""
 
     item: pytest.Item
@@ -94,14 +94,14 @@ def _protocol() -> Any:
     return _patches.get("_pytest.runner:runtestprotocol")
 
 
-def _attempt(item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+def _attempt(item: pytest.Item, nextitem: pytest.Item | None) -> Trial:
     properties, failures = list(item.user_properties), item.session.testsfailed
     reports = _protocol()(item, log=False, nextitem=nextitem)
     # An item gathers these as it runs, and the next attempt must not inherit them.
     item.user_properties[:] = properties
     item._report_sections.clear()
     vars(item).pop("_excinfo", None)
-    return Attempt(item, reports, item.session.testsfailed > failures)
+    return Trial(item, reports, item.session.testsfailed > failures)
 
 
 def _keeping(node: object) -> pytest.Item:
@@ -113,7 +113,7 @@ class Trials:
     """A plugin that runs tests on request, and keeps their reports from the reporters."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._latest: Attempt
+        self._latest: Trial
         self._environment, self._directory = dict(os.environ), os.getcwd()
         config.pluginmanager.register(self)
 
@@ -122,7 +122,7 @@ class Trials:
         self._latest = _attempt(item, nextitem)
         return True
 
-    def one(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+    def one(self, item: pytest.Item, nextitem: pytest.Item | None) -> Trial:
         # Through the hook, as other plugins wrap it to prepare for each test.
         item.ihook.pytest_runtest_protocol(item=item, nextitem=nextitem)
         if item.session.shouldstop:
@@ -138,7 +138,7 @@ class Trials:
             del os.environ[name]
         os.environ.update(self._environment)
 
-    def series(self, items: Sequence[pytest.Item]) -> Iterator[Attempt]:
+    def series(self, items: Sequence[pytest.Item]) -> Iterator[Trial]:
         """Run `items` as a session of their own would: on new ranks, all torn down at the end."""
         for item, nextitem in zip(items, [*items[1:], None], strict=True):
             yield self.one(item, nextitem)
@@ -160,7 +160,7 @@ class RepeatsAndRetries:
                 break
         return True
 
-    def _with_retries(self, item: pytest.Item, nextitem: pytest.Item | None) -> Attempt:
+    def _with_retries(self, item: pytest.Item, nextitem: pytest.Item | None) -> Trial:
         first = latest = _attempt(item, nextitem)
         for failures in range(1, self._retries + 1):
             # A teardown may be a whole class's, and running this one test again would not try it.
@@ -194,7 +194,7 @@ class RepeatsAndRetries:
                 print(*map(_secrets.cut, lines), sep="\n", file=warnings)
 
 
-def _end_ranks(failed: Attempt) -> bool:
+def _end_ranks(failed: Trial) -> bool:
     """Tear down the test's class and module, and with them any ranks that outlived the failure."""
     item, tear_down = failed.item, _patches.get("_pytest.runner:SetupState.teardown_exact")
     call = pytest.CallInfo.from_call(
@@ -207,7 +207,7 @@ def _end_ranks(failed: Attempt) -> bool:
     return call.excinfo is None
 
 
-def _mark_flaky(passed: Attempt, first: Attempt, failures: int) -> None:
+def _mark_flaky(passed: Trial, first: Trial, failures: int) -> None:
     assert first.failure is not None
     passed.label(FLAKY, f"failed {failures} of {failures + 1} attempts: {first.headline}")
     if first.bundle:
