@@ -43,6 +43,12 @@ def test_numpy_on_a_copy_that_is_under_way_is_labelled(runs):
     assert labelled == ["test_numpy_is_given_a_copy[ranks3-False]"]
 
 
+def test_a_long_index_that_may_race_is_labelled(runs):
+    cases = runs("cuda").cases
+    labelled = [name for name in cases if "too long to check" in str(cases[name].properties)]
+    assert labelled == ["test_long_index[ranks3-inside]"]
+
+
 @pytest.fixture(scope="module")
 def run_on_nodes(tmp_path_factory):
     options = "--rankwise-device=cuda", "--rankwise-simulate"

@@ -19,6 +19,7 @@ NONDETERMINISTIC = {
         functional.interpolate(image, 2, mode="bicubic", antialias=True).sum().backward()
     ),
     "loss": lambda image: functional.cross_entropy(image, labels(image)),
+    "median": lambda image: image.median(2),
     "histc": lambda image: image.detach().histc(),
     "bincount": lambda image: labels(image).flatten().bincount(image.detach().flatten()),
 }
@@ -41,6 +42,39 @@ def test_deterministic_mode_takes_other_arguments(device, deterministic):
     image = torch.ones(1, 1, 5, 5, device=device)
     assert functional.cross_entropy(image, labels(image), reduction="none").sum() == 0
     assert labels(image).flatten().bincount().tolist() == [25]
+    assert image.median() == 1
+
+
+def test_deterministic_mode_refuses_some_reductions(cuda, deterministic):
+    table, index = torch.ones(2, 2, device=cuda, requires_grad=True), torch.eye(2).long().to(cuda)
+    table.scatter_reduce(0, index, table, "amax")
+    functional.embedding_bag(index, table, mode="sum").sum().backward()
+    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+        table.scatter_reduce(0, index, table, "prod")
+    with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
+        functional.embedding_bag(index, table, mode="max").sum().backward()
+
+
+def test_kernels_that_take_no_halves(cuda):
+    floats = torch.ones(2, device=cuda)
+    assert torch.igamma(floats.half(), floats).dtype == torch.float32
+    for function in (torch.histc, torch.angle, lambda x: torch.igamma(x, x)):
+        function(floats)
+        with pytest.raises(RuntimeError, match="not implemented for 'Half'"):
+            function(floats.half())
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_cudnn_has_no_backward_in_eval_mode(cuda, kind):
+    layer, batch = kind(2, 2, device=cuda).eval(), torch.ones(3, 1, 2, device=cuda)
+    output = layer(batch)[0]
+    torch.autograd.grad(output.sum(), output)  # this stops before the layer
+    packed = layer(nn.utils.rnn.pack_padded_sequence(batch, [3]))[0].data
+    for result in (output, packed):
+        with pytest.raises(RuntimeError, match="only be called in training mode"):
+            result.sum().backward()
+    with torch.backends.cudnn.flags(enabled=False):
+        layer(batch)[0].sum().backward()
 
 
 def test_fused_adam_needs_its_state_in_the_parameters_layout(device):

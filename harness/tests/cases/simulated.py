@@ -242,6 +242,17 @@ def test_data_parallel():
         assert layer.weight.grad.tolist() == [[6, 6]]
 
 
+def test_fused_adam_needs_its_steps_on_the_device():
+    """A real device would be lost after this error, so suites/devices cannot state it."""
+    weight = torch.nn.Parameter(ones())
+    weight.grad = ones()
+    optimizer = torch.optim.Adam([weight], lr=torch.tensor(0.1), fused=True)
+    optimizer.step()
+    optimizer.state[weight]["step"] = torch.tensor(1.0)
+    with pytest.raises(RuntimeError, match="state_steps must be on the device"):
+        optimizer.step()
+
+
 def findings(program):
     """The kinds reported while `program(main, side)` runs."""
     found = []

@@ -1,6 +1,9 @@
 """How simulated collectives order streams. Each docstring states the verdict."""
 
+import copy
+import io
 import itertools
+import pickle
 from datetime import timedelta
 
 import pytest
@@ -141,16 +144,134 @@ def test_views_with_gaps_race_where_they_share_an_element(world, found):
         assert bool(found) == shared, (one, other)
 
 
+def test_an_index_races_on_the_elements_that_it_names(world, found):
+    """passed"""
+    index = torch.tensor([[3, 1]], device=world.device)
+    pair, two, mask = index[0], ones(world), torch.eye(4, 6, device=world.device).bool()
+    writes = [
+        lambda x: x.index_fill_(1, pair, 0),
+        lambda x: x[:, 1:3].index_add_(0, pair.int(), -ones(world, (2, 2))),
+        lambda x: x.t().index_copy_(-1, pair, ones(world, (6, 2)) * 0),
+        lambda x: x.index_put_((-pair, pair), two * 0),
+        lambda x: x.index_put_((index.t(), pair), two * 0),
+        lambda x: x.__setitem__((slice(1, 3), pair), two * 0),
+        lambda x: x.__setitem__(mask, 0),
+        lambda x: x.scatter_(0, index, 0),
+        lambda x: x[1:].scatter_(1, index.t(), 0),
+        lambda x: x.t().put_(-3 * pair, two * 0),
+        lambda x: x.index_fill_(0, pair[:0], 0),
+    ]
+    reads = [
+        *(lambda x, at=at: x[at].neg() for at in itertools.product(range(4), range(6))),
+        lambda x: x.index_select(0, pair - 1),
+        lambda x: x.gather(1, index),
+        lambda x: x.take(pair + 6),
+        lambda x: x[pair, 4:],
+    ]
+    for write, read in itertools.product(writes, reads):
+        write(changed := ones(world, (4, 6)))
+        shared = read(changed).ne(read(ones(world, (4, 6)))).any().item()
+        found.clear()
+        race(world, write, read)
+        assert found == ["stream-race"] * shared, (writes.index(write), reads.index(read))
+
+
+def test_atomic_additions_do_not_race_with_each_other(world):
+    """passed"""
+    row, values = ones(world, 1).long(), ones(world, (1, 6))
+    race(world, *2 * [lambda x: x.index_add_(0, row, values)])
+
+
+@pytest.mark.parametrize("reads", ["inside", "outside"])
+def test_long_index(world, reads):
+    """passed"""
+    index, row = ones(world, 20_000).long(), ["inside", "outside"].index(reads)
+    race(world, lambda x: x[0].index_fill_(0, index, 0), lambda x: x[row, :2].neg())
+
+
+def test_host_indexes_a_copy_that_is_under_way(world, found):
+    """passed"""
+    staging = torch.ones(3, 2).pin_memory()
+    staging[1].copy_(ones(world), non_blocking=True)
+    staging[[0, 2]]
+    assert found == []
+    staging[[1, 2]]
+    assert found == ["stream-race"]
+
+
+@pytest.mark.parametrize("asked", ["stream", "event"])
+def test_only_a_query_that_says_yes_is_a_wait(world, found, asked):
+    """passed"""
+
+    def program(ask):
+        x, side = ones(world), torch.Stream(world.device)
+        torch.accelerator.synchronize()
+        with side:
+            x.neg_()
+        ask(side if asked == "stream" else side.record_event())
+        x.sum()
+
+    def poll(work):
+        while not work.query():
+            pass
+
+    def wait(work):
+        work.synchronize()
+        assert work.query()
+
+    for legal in (poll, wait, lambda work: work.query() or work.synchronize()):
+        program(legal)
+    assert found == []
+    program(lambda work: work.query())
+    assert found == ["stream-race"]
+
+
+@pytest.mark.parametrize("generic", [False, True])
+def test_elapsed_time_needs_a_wait(world, generic):
+    """passed"""
+
+    def elapsed(wait):
+        kind = torch.Event if generic else torch.get_device_module().Event
+        start, end = kind(enable_timing=True), kind(enable_timing=True)
+        start.record()
+        x = ones(world)
+        end.record()
+        wait(end, x)
+        return start.elapsed_time(end)
+
+    assert elapsed(lambda end, x: end.synchronize()) > 0
+    assert elapsed(lambda end, x: x.sum().item()) > 0
+    with pytest.raises(RuntimeError, match="must be completed"):
+        elapsed(lambda end, x: None)
+
+
+def save(tensor):
+    torch.save({"weight": tensor}, io.BytesIO())
+
+
+def test_saving_reads_only_the_tensors_own_elements(world, found):
+    """passed"""
+    staging = torch.ones(2, 2).pin_memory()
+    staging[1].copy_(ones(world), non_blocking=True)
+    save(staging[0])
+    copy.copy(staging)
+    assert found == []
+
+
 @pytest.mark.parametrize(
-    "use", [torch.sum, torch.clone, torch.Tensor.tolist, lambda x: x[0].item(), torch.zero_]
+    "use",
+    [
+        *(torch.sum, torch.clone, torch.Tensor.tolist, lambda x: x[0].item(), torch.zero_),
+        *(save, pickle.dumps),
+    ],
 )
 def test_host_uses_a_copy_that_is_under_way(world, found, use):
     """passed"""
-    copy = ones(world).to("cpu", non_blocking=True)
-    torch.empty_like(copy[1:].view(-1).detach())
-    assert copy.is_pinned() and found == []
+    copied = ones(world).to("cpu", non_blocking=True)
+    torch.empty_like(copied[1:].view(-1).detach())
+    assert copied.is_pinned() and found == []
     torch.accelerator.current_stream().synchronize()
-    use(copy)
+    use(copied)
     assert found == []
     use(ones(world).to("cpu", non_blocking=True))
     assert found == ["stream-race"]
@@ -170,7 +291,7 @@ def test_host_refills_the_source_of_a_copy(world, found):
 @pytest.mark.parametrize("waits", [False, True])
 def test_numpy_is_given_a_copy(world, waits):
     """passed"""
-    copy = ones(world).to("cpu", non_blocking=True)
+    copied = ones(world).to("cpu", non_blocking=True)
     if waits:
         torch.accelerator.synchronize()
-    assert copy.numpy().sum() == 2
+    assert copied.numpy().sum() == 2

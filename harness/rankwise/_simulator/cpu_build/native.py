@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rankwise._backends.compiled import NativePart
+from rankwise._oplog import operation_log
 from rankwise._simulator.core import gaps
 
 SIMULATOR = NativePart(
@@ -75,7 +76,13 @@ def on_synchronize(callback: Callable[[int], None]) -> None:
 
 @functools.cache  # C holds only its address
 def _reporter(report: Callable[[str, str], None]) -> Any:
-    return _Report(lambda kind, message: report(kind.decode(), message.decode()))
+    def tell(kind: bytes, message: bytes) -> None:
+        if kind == b"unchecked":
+            operation_log.unchecked(message.decode())
+        else:
+            report(kind.decode(), message.decode())
+
+    return _Report(tell)
 
 
 def watch_streams(report: Callable[[str, str], None] | None) -> None:

@@ -40,6 +40,7 @@ _FLAGS = {
         index index_select gather take _index_put_impl_ index_copy_ index_add_ index_fill_
         index_reduce_ scatter_ scatter_add_ scatter_reduce_ put_
     """,
+    "atomic": "index_add_ scatter_add_",
     "describes": "_nested_tensor_size _nested_tensor_strides _nested_tensor_storage_offsets",
     "softmax": "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data",
     "in_float": """
@@ -52,13 +53,17 @@ _FLAGS = {
     "reciprocal": "div.Tensor div_.Tensor div.out",
     "more_dtypes": "abs histc trace",
 }
-_CUDA_FLAGS = {"one_dtype": "native_layer_norm native_group_norm"}
+_CUDA_FLAGS = {
+    "one_dtype": "native_layer_norm native_group_norm",
+    "no_halves": "angle histc igamma igamma_ igammac igammac_",
+}
 # The values here and below are the kernels' names in torch's messages.
 _CUDA_FLOATS_ONLY = {
     "mm": "addmm_cuda",
     "addmm": "addmm_cuda",
     "addmm_": "addmm_cuda",
     "addbmm": "addmm_cuda",
+    "addbmm_": "addmm_cuda",
     "bmm": "baddbmm_cuda",
     "baddbmm": "baddbmm_cuda",
     "baddbmm_": "baddbmm_cuda",

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,20 @@ def _noting_the_read(tolist: Callable[[torch.Tensor], Any]) -> Callable[[torch.T
     return noted
 
 
+def _noting_the_pickle(reduce: Callable[[torch.Tensor, int], Any]) -> Callable[..., Any]:
+    """So do `torch.save` and pickle. `copy.copy` makes the same call, but shares the memory."""
+
+    @functools.wraps(reduce)
+    @opaque
+    def noted(self: torch.Tensor, protocol: int) -> Any:
+        if sys._getframe(1).f_globals.get("__name__") != "copy":
+            with torch._C.DisableTorchFunction():
+                calls().rankwise_record_host_read(self._cdata, b"torch.save or pickle")
+        return reduce(self, protocol)
+
+    return noted
+
+
 def _noting_the_view(numpy: Callable[..., Any]) -> Callable[..., Any]:
     """NumPy's accesses cannot be seen. The program may still wait first, so this is no finding."""
 
@@ -101,6 +116,7 @@ def _noting_the_view(numpy: Callable[..., Any]) -> Callable[..., Any]:
 def install(device_type: str) -> None:
     """Supplies the bases, and reloads the module whose classes torch derived from placeholders."""
     _patches.wrap("torch:Tensor.tolist", _noting_the_read)
+    _patches.wrap("torch:Tensor.__reduce_ex__", _noting_the_pickle)
     _patches.wrap("torch:Tensor.numpy", _noting_the_view)
     _patches.put(f"torch._C:_{device_type.title()}StreamBase", StreamBase)
     _patches.put(f"torch._C:_{device_type.title()}EventBase", EventBase)

@@ -51,6 +51,10 @@ def install(device_type: str) -> None:
     composites: dict[str, Callable[..., Any]] = {"scaled_dot_product_attention": attention.attend}
     if device_type == "xpu":
         composites["lstm.input"] = recurrent.lstm_without_onednn
+    else:
+        for layer in recurrent.LAYERS:
+            kernel = functools.partial(recurrent.layer_as_with_cudnn, layer)
+            library.impl(layer, kernel, f"Autograd{key}")
     for name, function in composites.items():
         library.impl(name, function, key)
         library.impl(name, function, f"Autograd{key}")

@@ -1,7 +1,10 @@
-"""The fused cells through which LSTM and GRU run on a device. A workspace serves the backward."""
+"""Recurrent layers, and the fused cells through which LSTM and GRU run on a device.
+
+A cell's workspace serves its backward pass.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -85,6 +88,28 @@ def lstm_without_onednn(
         return torch.ops.aten.lstm.input.decompose(sequence, state, weights, *rest)
 
 
+def _refuse_backward(_: object) -> NoReturn:
+    raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+
+def layer_as_with_cudnn(operator: Any, sequence: Tensor, *rest: Any) -> Any:
+    """Runs a layer with torch's own code. In eval mode, cuDNN keeps nothing for a backward pass."""
+    results = operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, sequence, *rest)
+    names = [argument.name for argument in operator._schema.arguments[1:]]
+    # Whether cuDNN takes bfloat16 depends on its version. A traced backward pass may never run.
+    takes = type(sequence) is Tensor and sequence.dtype != torch.bfloat16 and sequence.numel() > 0
+    if takes and torch.backends.cudnn.enabled and not rest[names.index("train")]:
+        for result in results:
+            if result.grad_fn:
+                result.grad_fn.register_prehook(_refuse_backward)
+    return results
+
+
+LAYERS = [
+    getattr(getattr(torch.ops.aten, layer), overload)
+    for layer in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+    for overload in ("input", "data")
+]
 KERNELS: dict[str, Callable[..., Any]] = {
     "_thnn_fused_lstm_cell": _lstm,
     "_thnn_fused_lstm_cell_backward_impl": _lstm_backward,

@@ -12,9 +12,10 @@ struct Repeat {
 struct Bytes {
   size_t begin = 0, end = 0, run = 0;
   std::vector<Repeat> repeats;
-  bool indexed = false;  // an index chose among these bytes, so no one of them is certain
+  std::vector<size_t> picks;  // if an index chose slices, where each of them begins
+  bool unread_index = false;  // a long index chose among these bytes, so no one of them is certain
 
-  auto key() const { return std::tie(begin, end, run, repeats, indexed); }
+  auto key() const { return std::tie(begin, end, run, repeats, picks, unread_index); }
 
   // `offset` is where the tensor's storage starts in the allocation.
   static Bytes of(const at::Tensor& tensor, size_t offset) {
@@ -34,15 +35,27 @@ struct Bytes {
     return bytes;
   }
 
-  bool covers(const Bytes& inner) const {
-    return repeats.empty() && !indexed && begin <= inner.begin && inner.end <= end;
+  // These bytes once at each of the offsets.
+  Bytes at_each(c10::IntArrayRef offsets) const {
+    if (offsets.empty()) return {};
+    auto [least, most] = std::minmax_element(offsets.begin(), offsets.end());
+    Bytes bytes{begin + *least, end + *most, run, repeats};
+    for (int64_t offset : offsets) bytes.picks.push_back(begin + offset);
+    return bytes;
   }
 
-  // Whether some byte is certainly in both.
+  bool covers(const Bytes& inner) const {
+    return repeats.empty() && picks.empty() && !unread_index && begin <= inner.begin && inner.end <= end;
+  }
+
+  // Whether it depends on an unread index that these bytes meet the others.
+  bool doubts(const Bytes& other) const { return unread_index && !other.covers(*this); }
+
+  // Whether some byte is in both.
   bool meets(const Bytes& other) const {
     if (end <= other.begin || other.end <= begin) return false;
     if (covers(other) || other.covers(*this)) return true;
-    if (indexed || other.indexed || interleaves(other)) return false;
+    if (picks.empty() && other.picks.empty() && interleaves(other)) return false;
     std::vector<size_t> ours = starts(), theirs = other.starts();
     for (auto a = ours.begin(), b = theirs.begin(); a != ours.end() && b != theirs.end();) {
       if (*a < *b + other.run && *b < *a + run) return true;
@@ -64,7 +77,7 @@ struct Bytes {
   }
 
   std::vector<size_t> starts() const {
-    std::vector<size_t> found{begin};
+    std::vector<size_t> found = picks.empty() ? std::vector{begin} : picks;
     for (const Repeat& repeat : repeats) {
       size_t known = found.size();
       for (size_t i = known; i < known * repeat.count; ++i) found.push_back(found[i - known] + repeat.stride);
@@ -79,6 +92,7 @@ struct Access {
   bool write = false;
   bool collective = false;
   const char* what = "";
+  bool atomic = false;  // two atomic additions to one element do not race
   int stream = 0;
   uint64_t step = 0;    // of its stream
   uint64_t serial = 0;  // among the accesses of all streams

@@ -56,8 +56,18 @@ inline Waits waits_of(std::string_view name) {
   return nullptr;
 }
 
+// With a tensor for a learning rate, torch checks no devices, and the kernel reads a host address.
+inline void check_steps(const c10::IValue& steps) {
+  each_tensor(steps, [](const at::Tensor& step) {
+    TORCH_CHECK(
+        !step.is_cpu(), machine.name(), " error: an illegal memory access was encountered: ",
+        "a fused optimizer's state_steps must be on the device of its parameters, but one is on cpu");
+  });
+}
+
 // The kernel walks through a parameter, its gradient and its state in the order of their memory.
 inline void check_fused_adam(const c10::IValue* values) {
+  check_steps(values[5]);
   auto parameters = values[0].toListRef();
   for (size_t list = 0; list < 5; ++list) {
     auto tensors = values[list].toListRef();
@@ -80,6 +90,15 @@ inline void check_unscaling(const c10::IValue* values) {
         gradient.scalar_type() != at::kBFloat16,
         "\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'");
   });
+}
+
+// A second operand of another dtype may promote the first.
+inline void check_no_halves(const std::string& name, const c10::IValue* values) {
+  at::ScalarType dtype = values[0].toTensor().scalar_type();
+  if (name.starts_with("aten::igamma") && values[1].toTensor().scalar_type() != dtype) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      (dtype != at::kHalf && dtype != at::kBFloat16) || values[0].toTensor().numel() == 0, '"', name.substr(6),
+      "\" not implemented for '", dtype, "'");
 }
 
 inline void check_int8_product(const c10::IValue* values) {
@@ -109,9 +128,13 @@ inline void alert_if(bool nondeterministic, const char* kernel) {
   at::globalContext().alertNotDeterministic(kernel + ("_" + c10::DeviceTypeName(machine.type, true)));
 }
 
-inline Check check_of(std::string_view name) {
+inline Check check_of(std::string_view name, std::string_view overload) {
   using Values = const c10::IValue*;
   if (name == "aten::_fused_adam_" || name == "aten::_fused_adamw_") return check_fused_adam;
+  if (name == "aten::_fused_adagrad_") return [](Values values) { check_steps(values[3]); };
+  if ((name == "aten::median" || name == "aten::nanmedian") && overload == "dim_values") {
+    return [](Values) { at::globalContext().alertNotDeterministic(c10::str("median ", machine.name(), " with indices output")); };
+  }
   if (name == "aten::nll_loss2d_forward") {
     return [](Values values) { alert_if(values[3].toInt() != at::Reduction::None, "nll_loss2d_forward"); };
   }
@@ -123,6 +146,13 @@ inline Check check_of(std::string_view name) {
   }
   if (!machine.is_cuda()) return nullptr;
   if (name == "aten::_amp_foreach_non_finite_check_and_unscale_") return check_unscaling;
+  if (name == "aten::scatter_reduce" || name == "aten::scatter_reduce_") {
+    return [](Values values) { alert_if(values[4].toStringView() == "prod" && values[2].toTensor().numel(), "scatter_reduce_prod"); };
+  }
+  if (name == "aten::_embedding_bag_backward") {
+    constexpr int kMaxMode = 2;
+    return [](Values values) { alert_if(values[8].toInt() == kMaxMode, "embedding_bag_backward_max"); };
+  }
   if (name == "aten::_int_mm") return check_int8_product;
   if (name == "aten::_fft_r2c" || name == "aten::_fft_c2r" || name == "aten::_fft_c2c") return check_fft;
   return nullptr;

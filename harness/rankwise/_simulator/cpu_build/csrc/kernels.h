@@ -23,7 +23,7 @@ class HostKernel final : public c10::OperatorKernel {
  public:
   HostKernel(const c10::FunctionSchema& schema, c10::DispatchKey host_key, Traits traits)
       : host_keys_(host_key), traits_(std::move(traits)), name_(schema.name()),
-        waits_(waits_of(name_)), check_(check_of(name_)) {
+        waits_(waits_of(name_)), check_(check_of(name_, schema.overload_name())) {
     const auto& arguments = schema.arguments();
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (arguments[i].name() == "generator") generator_ = i;
@@ -69,12 +69,14 @@ class HostKernel final : public c10::OperatorKernel {
     bool blocks_host = waits_matter && (waits_for_arguments || (results_leave && waits_for_copy) ||
                                         blocks(crossing, waits_for_copy));
     if (blocks_host) check_synchronizing();
+    Stack indexing;  // the kernel takes its arguments off the stack
+    if (traits_.indexes && values[0].toTensor().layout() == c10::kStrided) indexing.assign(values, values + arguments.size());
     run(multiplies ? product_like(op) : op, stack, first, *device);
     crossing.carry_back();
     for (size_t i = first; !results_leave && i < stack->size(); ++i) {
       convert_tensors((*stack)[i], [&](const at::Tensor& result) { return crossing.to_device(result, *device); });
     }
-    if (ordering.watching() && !traits_.shape_only) record(crossing, *device, blocks_host);
+    if (ordering.watching() && !traits_.shape_only) record(crossing, indexing, *device, blocks_host);
   }
 
  private:
@@ -97,6 +99,7 @@ class HostKernel final : public c10::OperatorKernel {
         if (!arguments[i].is_out()) check_input(traits_, name_, tensor, *dtype);
       });
     }
+    if (traits_.no_halves) check_no_halves(name_, values);
     if (mixed && traits_.mixing != Mixing::any) {
       Operands operands;
       for (bool outputs : {true, false}) {
@@ -197,7 +200,7 @@ class HostKernel final : public c10::OperatorKernel {
     return found;
   }
 
-  void record(const Crossing& crossing, c10::Device device, bool blocks_host) const {
+  void record(const Crossing& crossing, const Stack& indexing, c10::Device device, bool blocks_host) const {
     c10::SmallVector<Touch, 6> touches;
     for (const auto& [tensor, alias, written] : crossing.tensors) {
       auto touch = touch_of(tensor, written, name_.c_str());
@@ -206,7 +209,10 @@ class HostKernel final : public c10::OperatorKernel {
         if (!blocks_host) PinnedUse::watch();
       }
       if (!touch) continue;
-      touch->access.bytes.indexed = traits_.indexes && &tensor == &crossing.tensors[0].tensor;
+      if (!indexing.empty() && alias.is_same(indexing[0].toTensor())) {
+        apply_index(touch->access.bytes, name_, indexing);
+        touch->access.atomic = traits_.atomic;
+      }
       touches.push_back(*touch);
     }
     ordering.step(touches, blocks_host);

@@ -43,6 +43,17 @@ class Ordering {
     join(host_, mark);
   }
 
+  // Whether the work up to `mark` is over. The first answer is no unless the host has waited, so
+  // code that ignores the answer has waited for nothing. The next is yes, so a polling loop ends.
+  bool query(const Clock& mark, bool& said_no) {
+    std::lock_guard lock(mutex_);
+    bool pending = false;
+    for (size_t i = 0; i < mark.size(); ++i) pending |= mark[i] > steps_over(i, host_);
+    said_no = pending && !said_no;
+    if (!said_no) join(host_, mark);
+    return !said_no;
+  }
+
   void host_waits_for_device(c10::DeviceIndex device) {
     std::lock_guard lock(mutex_);
     for (const Lane& lane : lanes_) {
@@ -191,6 +202,10 @@ class Ordering {
     return access.what + (" on " + name(access.stream)) + " may still be " + (access.write ? "writing" : "reading");
   }
 
+  std::string race_of(const Access& access, const Access& earlier) const {
+    return doing(access) + " a tensor on " + name(access.stream) + " that " + still_doing(earlier);
+  }
+
   // The accesses that race with this one are forgotten, so that one mistake is reported once.
   void check(History& history, const Access& access, const Clock& now, Findings& findings) const {
     std::optional<Access> latest;
@@ -198,14 +213,19 @@ class Ordering {
       auto end = trail.accesses.end(), unordered = end;
       while (unordered != trail.accesses.begin() && !over(unordered[-1], now)) --unordered;
       auto races = [&](const Access& earlier) {
-        if (!(earlier.write || access.write) || !earlier.bytes.meets(access.bytes)) return false;
+        if (!(earlier.write || access.write) || (earlier.atomic && access.atomic)) return false;
+        if (!earlier.bytes.meets(access.bytes)) return false;
+        if (earlier.bytes.doubts(access.bytes) || access.bytes.doubts(earlier.bytes)) {
+          findings.emplace("unchecked", "may have a race, behind an index too long to check: " + race_of(access, earlier));
+          return false;
+        }
         if (!latest || latest->serial < earlier.serial) latest = earlier;
         return true;
       };
       trail.accesses.erase(std::remove_if(unordered, end, races), end);
     }
     if (!latest) return;
-    std::string race = doing(access) + " a tensor on " + name(access.stream) + " that " + still_doing(*latest);
+    std::string race = race_of(access, *latest);
     if (latest->collective) {
       findings.emplace("before-wait", race + ". Call wait() on its work first, on this stream.");
     } else if (access.stream == kHost) {

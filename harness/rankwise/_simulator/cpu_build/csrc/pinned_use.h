@@ -6,13 +6,15 @@
 
 namespace rankwise {
 
+// A subclass that wraps other tensors has no memory, and may refuse to give an address or a size.
+inline bool is_wrapper(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python) || tensor.key_set().has(c10::DispatchKey::Functionalize) ||
+         tensor.key_set().has_any(c10::functorch_transforms_ks);
+}
+
 inline std::optional<Touch> pinned_touch_of(const at::Tensor& tensor, bool write, const char* what) {
-  if (!tensor.is_cpu() || tensor.is_nested() || !tensor.has_storage() || tensor.numel() == 0) return std::nullopt;
-  // A subclass that wraps other tensors has no memory, and may refuse to give an address.
-  if (tensor.key_set().has(c10::DispatchKey::Python) || tensor.key_set().has(c10::DispatchKey::Functionalize) ||
-      tensor.key_set().has_any(c10::functorch_transforms_ks)) {
-    return std::nullopt;
-  }
+  if (is_wrapper(tensor) || !tensor.is_cpu() || tensor.is_nested()) return std::nullopt;
+  if (!tensor.has_storage() || tensor.numel() == 0) return std::nullopt;
   auto [history, offset] = PinnedMemory::get().find(tensor.storage().data());
   if (!history) return std::nullopt;
   return Touch{history, -1, {Bytes::of(tensor, offset), write, false, what}};
@@ -37,10 +39,11 @@ class PinnedUse {
     if (ResultsAreFor::device >= 0) return nullptr;  // the device is at work, not the host
     auto values = call.inputs();
     c10::SmallVector<std::pair<size_t, Touch>, 2> found;
-    bool uses_device = false;
+    bool uses_device = false, wrapped = false;
     for (size_t i = 0; i < values.size(); ++i) {
       each_tensor(values[i], [&](const at::Tensor& tensor) {
         uses_device |= on_device(tensor);
+        wrapped |= is_wrapper(tensor);
         if (auto touch = pinned_touch_of(tensor, false, call.name())) found.emplace_back(i, *touch);
       });
     }
@@ -52,7 +55,10 @@ class PinnedUse {
       const c10::AliasInfo* alias = op->schema().arguments()[index].alias_info();
       if (alias && !alias->isWrite()) continue;  // it makes a view
       touch.access.write = alias != nullptr;
-      touch.access.bytes.indexed = index == 0 && traits_by_name.at(name->name).indexes;
+      if (index == 0 && traits_by_name.at(name->name).indexes) {
+        if (wrapped) continue;  // the call comes here again once its index is unwrapped
+        apply_index(touch.access.bytes, name->name, values);
+      }
       ordering.host_step(touch);
     }
     return nullptr;

@@ -6,13 +6,14 @@ namespace rankwise {
 struct RecordedEvent {
   Clock mark;
   double milliseconds = 0;
+  bool said_no = false;  // to the last query
 };
 
 inline double milliseconds_now() {
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Work is over when its call returns, so every query says yes, and every wait only orders.
+// Work is over when its call returns, so every wait only orders.
 struct DeviceGuards final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return machine.type; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
@@ -57,14 +58,15 @@ struct DeviceGuards final : c10::impl::DeviceGuardImplInterface {
 
   void synchronizeStream(const c10::Stream& stream) const override {
     check_synchronizing();
-    queryStream(stream);
+    ordering.host_waits(ordering.mark(stream));
   }
 
   void synchronizeDevice(c10::DeviceIndex index) const override { ordering.host_waits_for_device(resolve(index)); }
 
   bool queryStream(const c10::Stream& stream) const override {
-    ordering.host_waits(ordering.mark(stream));
-    return true;
+    static bool said_no[kMostDevices][kStreamsPerDevice];
+    TORCH_CHECK(0 <= stream.id() && stream.id() < kStreamsPerDevice, "Unrecognized stream ", stream);
+    return ordering.query(ordering.mark(stream), said_no[resolve(stream.device_index())][stream.id()]);
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index, c10::EventFlag) const override {
@@ -84,12 +86,13 @@ struct DeviceGuards final : c10::impl::DeviceGuardImplInterface {
   }
 
   bool queryEvent(void* event) const override {
-    synchronizeEvent(event);
-    return true;
+    auto* recorded = static_cast<RecordedEvent*>(event);
+    return !recorded || ordering.query(recorded->mark, recorded->said_no);
   }
 
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
+    TORCH_CHECK(queryEvent(start) && queryEvent(end), "Both events must be completed before calculating elapsed time.");
     return static_cast<RecordedEvent*>(end)->milliseconds - static_cast<RecordedEvent*>(start)->milliseconds;
   }
 

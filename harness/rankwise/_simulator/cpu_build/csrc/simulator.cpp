@@ -13,6 +13,7 @@
 #include "mixing.h"
 #include "traits.h"
 #include "arguments.h"
+#include "indexing.h"
 #include "pinned_use.h"
 #include "kernels.h"
 #include "registration.h"

@@ -15,10 +15,12 @@ struct Traits {
   bool describes = false;        // it returns a tensor's description, which is kept on the host
   bool blocks_host = false;      // it waits for its stream
   bool indexes = false;          // it touches only the elements of its first tensor that an index names
+  bool atomic = false;           // it changes those elements with atomic instructions
   bool softmax = false;          // it may take halves and give floats
   bool reciprocal = false;       // it divides by a CPU scalar by multiplying
   bool in_float = false;         // the CPU's kernel takes no halves
   bool more_dtypes = false;      // the CPU's kernel lacks other dtypes too
+  bool no_halves = false;        // it lacks float16 and bfloat16, which the CPU's kernel has
   bool one_dtype = false;        // its weights must have the dtype of its input
 };
 
@@ -44,10 +46,12 @@ inline std::unordered_map<std::string, Traits> read_traits(const char* text) {
       traits.describes |= flag == "describes";
       traits.blocks_host |= flag == "blocks_host";
       traits.indexes |= flag == "indexes";
+      traits.atomic |= flag == "atomic";
       traits.softmax |= flag == "softmax";
       traits.reciprocal |= flag == "reciprocal";
       traits.in_float |= flag == "in_float";
       traits.more_dtypes |= flag == "more_dtypes";
+      traits.no_halves |= flag == "no_halves";
       traits.one_dtype |= flag == "one_dtype";
       if (flag == "refuses_integers") words >> traits.refuses_integers;
       if (flag == "nondeterministic") words >> traits.nondeterministic;
