@@ -155,12 +155,13 @@ def test_an_index_races_on_the_elements_that_it_names(world, found):
         lambda x: x.index_put_((-pair, pair), two * 0),
         lambda x: x.index_put_((index.t(), pair), two * 0),
         lambda x: x.__setitem__((slice(1, 3), pair), two * 0),
-        lambda x: x.__setitem__(mask, 0),
         lambda x: x.scatter_(0, index, 0),
         lambda x: x[1:].scatter_(1, index.t(), 0),
         lambda x: x.t().put_(-3 * pair, two * 0),
         lambda x: x.index_fill_(0, pair[:0], 0),
     ]
+    if world.device.type == "cuda":  # xpu waits for this one
+        writes.append(lambda x: x.__setitem__(mask, 0))
     reads = [
         *(lambda x, at=at: x[at].neg() for at in itertools.product(range(4), range(6))),
         lambda x: x.index_select(0, pair - 1),
