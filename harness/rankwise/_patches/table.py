@@ -313,7 +313,7 @@ PATCHES = (
         ("__new__", "resize_", "_share_cuda_", "_new_shared_cuda"),
         _SIMULATE,
     ),
-    Patch("torch:Tensor", ("tolist", "numpy"), _SIMULATE),
+    Patch("torch:Tensor", ("tolist", "numpy", "__reduce_ex__"), _SIMULATE),
     Patch("torch.cuda", ("*Tensor",), _SIMULATE, "none"),
     Patch("torch._C", ("_set_default_tensor_type",), _SIMULATE),
     Patch("multiprocessing.spawn", ("get_preparation_data",), _SIMULATE),

@@ -15,6 +15,7 @@ from torch.distributed.rpc.internal import PythonUDF
 from torch.utils._pytree import tree_leaves
 
 from rankwise import _patches
+from rankwise._oplog import operation_log
 from rankwise._simulator.core.gaps import not_simulated
 
 DeviceMaps = dict[str, dict[torch.device, torch.device]]
@@ -30,6 +31,8 @@ _arrivals: dict[str, DeviceMaps] = {"request": {}, "response": {}}
 
 def install(device_type: str) -> None:
     def are_valid(devices: Any, _: int) -> bool:
+        if any(d.type == device_type for d in devices):
+            operation_log.unchecked(f"gives RPC {device_type} devices, which stock torch refuses")
         count = torch.accelerator.device_count()
         return all(d.type == "cpu" or (d.type == device_type and d.index < count) for d in devices)
 
