@@ -28,8 +28,8 @@ class BazelPlugin:
 
     def pytest_configure(self, config: pytest.Config) -> None:
         # Not before: pytest warns of a plugin that was imported before it asked for it.
-        from .._plugin.deselection import Deselection
-        from .._plugin.run_record import RunRecorder
+        from .._plugin.recording.deselection import Deselection
+        from .._plugin.recording.run_record import RunRecorder
 
         config.pluginmanager.register(RunRecorder(self._writer))
         self._deselection = Deselection(self._writer.deselect)
