@@ -10,7 +10,7 @@ from pathlib import Path
 
 from driver import environment
 
-from rankwise._formats import runlog
+from rankwise._formats import run_record
 from rankwise._formats.schema import Failure, Header, Result, StoredCause
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -40,7 +40,7 @@ def write_record(path, day, outcomes, exit_code=0, torch="2.13.0", cause=None, *
     """Each test's outcome is a letter: . passed, F failed, r retried, s skipped, d deselected."""
     created = f"{datetime(2026, 1, 1) + timedelta(days=day):%Y-%m-%dT%H:%M}Z"
     header = Header(created, "cpu", machine={"torch": torch}, **{"commit": f"c{day}", **header})
-    writer = runlog.RecordWriter(descriptor := runlog.create(path), header)
+    writer = run_record.RecordWriter(descriptor := run_record.create(path), header)
     failure = Failure((cause or StoredCause("it broke"),))
     results = {
         ".": {"outcome": "passed"},

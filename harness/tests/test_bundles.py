@@ -13,7 +13,7 @@ from record_commands import SAMPLES, bundles, project, rankwise
 
 from rankwise._bundles import privacy
 from rankwise._flakes.schedule import BODY, Delay, Point, Schedule
-from rankwise._formats import archive, runlog
+from rankwise._formats import archive, run_record
 from rankwise._reports import gather, lateness
 
 SECRET = "correct-horse-battery"
@@ -164,7 +164,7 @@ def test_a_long_log_keeps_its_ends(failed):
 
 
 def test_the_record_and_its_bundles_show_each_failure_once(failed):
-    log = runlog.read(failed.top / "run.jsonl")
+    log = run_record.read(failed.top / "run.jsonl")
     assert (log.exit_code, len(log.selected)) == (1, 6)
     found = gather.gather([failed.top / "run.jsonl", failed.top / "out"])
     assert found.counts == {"failed": 4, "passed": 2}

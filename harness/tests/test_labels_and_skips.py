@@ -8,7 +8,7 @@ import driver
 import pytest
 from record_commands import SAMPLES, bundles, rankwise
 
-from rankwise._formats import archive, runlog
+from rankwise._formats import archive, run_record
 from rankwise._reports import gather, page, summary
 
 SOURCE = """
@@ -111,7 +111,7 @@ def test_a_run_over_its_skip_budget_is_red(tmp_path, option):
         "2 x not simulated: Triton; 1 x not simulated: graphs"
     )
     assert run.code == 1 and complaint in run.output
-    assert runlog.read(tmp_path / "run.jsonl").exit_code == 1
+    assert run_record.read(tmp_path / "run.jsonl").exit_code == 1
     for name in ("run.jsonl", "report.xml"):
         assert [e.note for _, e in gather.gather([tmp_path / name]).having("failed")] == [complaint]
 
@@ -124,6 +124,6 @@ def test_a_pytest_inside_a_test_leaves_the_record_alone(tmp_path):
         def test_inner(): pass
     """
     driver.run_pytest(tmp_path, driver.write(tmp_path, source), env={"RANKWISE_RECORD": "r.jsonl"})
-    record = runlog.read(tmp_path / "r.jsonl")
+    record = run_record.read(tmp_path / "r.jsonl")
     assert [result.test for result in record.results] == record.selected
     assert len(record.selected) == 2

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _origin, _secrets, _settings
-from .._formats import runlog, schema
+from .._formats import run_record, schema
 from . import junit, scratch, shared_memory, verdict
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     if settings.device == "cpu" or settings.simulate:  # real devices are leased in /dev/shm
         shared_memory.separate()
     header = schema.Header(schema.now(), settings.device, simulated=settings.simulate)
-    writer = runlog.RecordWriter(records, header, private=True)
+    writer = run_record.RecordWriter(records, header, private=True)
     first_shard = int(os.environ.get("TEST_SHARD_INDEX") or 0) == 0
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, _DUMP_STACKS})
@@ -55,7 +55,7 @@ def main(argv: list[str]) -> int:
     header = schema.with_origin(header, _origin.here(_origin.checkout_of(Path(sources[0]))))
 
     def report(exit_code: int | None, stopped: bool) -> bool:
-        record = runlog.parse(io.BytesIO(scratch.read(records)))
+        record = run_record.parse(io.BytesIO(scratch.read(records)))
         stack = scratch.read_text(stacks) if stopped else None
         run = verdict.judge(record, exit_code, stack, time.time(), first_shard)
         cut_short = [test for test in run.tests if test.cut_short]
@@ -106,7 +106,7 @@ def _bundle_crashes(
 
 
 def _run_pytest(
-    writer: runlog.RecordWriter,
+    writer: run_record.RecordWriter,
     settings: _settings.Settings,
     sources: list[str],
     arguments: list[str],

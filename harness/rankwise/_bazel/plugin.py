@@ -11,7 +11,7 @@ import pytest
 
 from .. import _settings
 from .._formats import durations
-from .._formats.runlog import RecordWriter
+from .._formats.run_record import RecordWriter
 from .._formats.schema import hardware_name
 from . import selection
 
@@ -29,7 +29,7 @@ class BazelPlugin:
     def pytest_configure(self, config: pytest.Config) -> None:
         # Not before: pytest warns of a plugin that was imported before it asked for it.
         from .._plugin.recording.deselection import Deselection
-        from .._plugin.recording.run_record import RunRecorder
+        from .._plugin.recording.recorder import RunRecorder
 
         config.pluginmanager.register(RunRecorder(self._writer))
         self._deselection = Deselection(self._writer.deselect)

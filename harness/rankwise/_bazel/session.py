@@ -12,7 +12,7 @@ from types import FrameType
 
 import pytest
 
-from .._formats.runlog import RecordWriter
+from .._formats.run_record import RecordWriter
 from .._hardware import MissingHardware, named, require_devices
 from .._hardware.leases import hold_devices
 from .._hardware.models import require_model

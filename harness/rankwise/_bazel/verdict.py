@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass, field
 
-from .._formats.runlog import RunRecord
+from .._formats.run_record import RunRecord
 from .._formats.schema import NEVER_CALLED, StoredCause
 
 _NO_TESTS_COLLECTED = 5

@@ -10,7 +10,7 @@ from rankwise._bundles import privacy, rerun
 from rankwise._bundles.replay import inside
 from rankwise._diagnosis.signature import signature
 from rankwise._formats.archive import Bundle
-from rankwise._formats.runlog import RunRecord
+from rankwise._formats.run_record import RunRecord
 from rankwise._formats.schema import Failure, Manifest, Result, StoredCause, hardware_name
 
 _MOST_FILES = 20

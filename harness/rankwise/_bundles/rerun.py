@@ -12,7 +12,7 @@ from pathlib import Path
 from rankwise import _settings
 from rankwise._bundles import machine, privacy
 from rankwise._bundles.runtimes import Runtime
-from rankwise._formats import runlog, schema
+from rankwise._formats import run_record, schema
 from rankwise._formats.archive import Bundle
 from rankwise._provision import cache, requirements
 from rankwise._settings import UsageError
@@ -167,7 +167,7 @@ class Rerun:
             raise UsageError(f"{self.python} does not start: {said}")
         return dict(json.loads(done.stdout))
 
-    def run(self) -> runlog.RunRecord:
+    def run(self) -> run_record.RunRecord:
         """Run pytest on this terminal, and return its record."""
         layout, record = self._manifest.layout, self._scratch / "record.jsonl"
         ini = self._at(layout.configuration) if layout.configuration else os.devnull
@@ -187,8 +187,8 @@ class Rerun:
         command = self._python("replay", str(self._scratch / "plan.json"))
         code = wait_for(command, self._scratch, self._environment())
         if record.is_file() and record.stat().st_size:
-            return runlog.read(record)
-        return runlog.RunRecord(schema.Header(schema.now(), self._hardware), exit_code=code)
+            return run_record.read(record)
+        return run_record.RunRecord(schema.Header(schema.now(), self._hardware), exit_code=code)
 
 
 def wait_for(command: list[str], folder: Path, environment: Mapping[str, str]) -> int:

@@ -15,8 +15,8 @@ from rankwise._cli import _runs, repro
 from rankwise._diagnosis.text import printable
 from rankwise._flakes.first_bad import first_bad
 from rankwise._flakes.rates import counted
-from rankwise._formats import archive, runlog
-from rankwise._reports import bazel_logs, recorded, results
+from rankwise._formats import archive, run_record
+from rankwise._reports import bazel_logs, record_conversion, results
 from rankwise._reports.results import SuiteRun
 from rankwise._settings import UsageError
 
@@ -95,12 +95,12 @@ def _try_test(arguments: Sequence[str], build: TorchBuild) -> _Verdict:
         code = rerun.wait_for([python, "-m", "pytest", *ours, *arguments], Path.cwd(), environment)
         if not path.exists():
             raise UsageError(f"pytest exited with code {code} before it ran anything; see above")
-        record = runlog.read(path)
+        record = run_record.read(path)
         if record.exit_code in _FOUND_NO_TEST and not record.results:
             raise UsageError(f"pytest found no test in {shlex.join(arguments)}; see above")
         if record.exit_code is None and record.running:
             return True, f"pytest died in {next(iter(record.running))}"
-        return _verdict(recorded.runs_of(record, path))
+        return _verdict(record_conversion.runs_of(record, path))
 
 
 def _try_target(label: str, flags: Sequence[str], build: TorchBuild) -> _Verdict:

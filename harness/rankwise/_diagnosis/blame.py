@@ -1,12 +1,12 @@
-"""Puts the checks' findings in their place among a test's other faults."""
+"""Puts the checks' findings in their place among a test's other symptoms."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rankwise._diagnosis import words
 from rankwise._diagnosis.deadlock import waited_for
-from rankwise._diagnosis.faults import grouped, only
-from rankwise._diagnosis.verdict import Cause, Fault, Verdict
+from rankwise._diagnosis.symptoms import grouped, only
+from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
 from rankwise._events.findings import CURES, ERRORS, HAZARDS, PROOFS, Checked, CheckFinding
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Problem, Stalled
@@ -72,34 +72,34 @@ def _hangs(found: CheckFinding, events: Sequence[Record]) -> bool:
     )
 
 
-def _follows(fault: Fault, found: CheckFinding) -> bool:
-    """Whether the fault is the backend's answer to the mismatch."""
-    if fault.at < found.at:
+def _follows(symptom: Symptom, found: CheckFinding) -> bool:
+    """Whether the symptom is the backend's answer to the mismatch."""
+    if symptom.at < found.at:
         return False
-    if fault.problem and any(error in fault.problem.message for error in found.raised):
+    if symptom.problem and any(error in symptom.problem.message for error in found.raised):
         return True
-    return fault.aborted or fault.peer_gone or fault.gave_up
+    return symptom.aborted or symptom.peer_gone or symptom.gave_up
 
 
-def mismatches(events: Sequence[Record], faults: Sequence[Fault]) -> list[CheckFinding]:
+def mismatches(events: Sequence[Record], symptoms: Sequence[Symptom]) -> list[CheckFinding]:
     """Those that are causes: not what the test provoked and caught, nor what a failure led to."""
     kept = []
     for found in _findings(events):
         if found.name not in ERRORS:
             continue
-        own = [fault for fault in faults if not _follows(fault, found)]
+        own = [symptom for symptom in symptoms if not _follows(symptom, found)]
         # The error of a rank whose call the backend refused says more than the others' calls do.
         raising = (*found.absent, *(found.ranks if found.handling else ()))
-        if any(fault.at < found.at or fault.rank in raising for fault in own):
+        if any(symptom.at < found.at or symptom.rank in raising for symptom in own):
             continue
-        if not found.raised or len(own) < len(faults) or _hangs(found, events):
+        if not found.raised or len(own) < len(symptoms) or _hangs(found, events):
             kept.append(found)
     return kept
 
 
 def causes(
     found: Sequence[CheckFinding],
-    roots: Sequence[Fault],
+    roots: Sequence[Symptom],
     stalls: Sequence[Cause],
     events: Sequence[Record],
 ) -> tuple[Cause, ...]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from rankwise._diagnosis import words
 from rankwise._diagnosis.expectation import Expectation, ExpectedFailure
-from rankwise._diagnosis.faults import only, without_source
-from rankwise._diagnosis.verdict import Cause, Fault, Verdict
+from rankwise._diagnosis.symptoms import only, without_source
+from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
 from rankwise._events.reports import Exited, Finished, Foreseen, Problem, TimedOut, UnexpectedPass
 from rankwise._events.wire import Record
 
@@ -42,9 +42,11 @@ class _Rule:
 
     def objection(self, cause: Cause) -> str | None:
         """Why `cause` is not excused, if it is not."""
-        if not cause.faults:
+        if not cause.symptoms:
             return self._to_all_ranks(cause)
-        return next(filter(None, (self._to_fault(cause, fault) for fault in cause.faults)), None)
+        return next(
+            filter(None, (self._to_symptom(cause, symptom) for symptom in cause.symptoms)), None
+        )
 
     def _to_all_ranks(self, cause: Cause) -> str | None:
         if any(timeout.terminated for timeout in self._timeouts):
@@ -55,22 +57,26 @@ class _Rule:
             return f"the body never ran on {words.ranks(idle)}"
         return self._mismatch(f"{cause.summary}\n{cause.detail}", range(self._size), None)
 
-    def _to_fault(self, cause: Cause, fault: Fault) -> str | None:
-        declared = self._declared.get(id(fault.problem))
-        if fault.late:
-            return f"on rank {fault.rank} it came after the test"
-        if fault.problem and fault.problem.misuse:
+    def _to_symptom(self, cause: Cause, symptom: Symptom) -> str | None:
+        declared = self._declared.get(id(symptom.problem))
+        if symptom.late:
+            return f"on rank {symptom.rank} it came after the test"
+        if symptom.problem and symptom.problem.misuse:
             return "the test could not run as written"
-        if fault.rank not in self._ran and not (declared and declared.by_call):
-            return f"the body never ran on rank {fault.rank}"
+        if symptom.rank not in self._ran and not (declared and declared.by_call):
+            return f"the body never ran on rank {symptom.rank}"
         if declared and (declared.by_call or not (self._expected and self._expected.required)):
             self.reasons.append(declared.reason)
             return None
-        if fault.in_teardown and self._expected and not self._expected.covers_teardown:
-            return f"on rank {fault.rank} it came from the teardown"
+        if symptom.in_teardown and self._expected and not self._expected.covers_teardown:
+            return f"on rank {symptom.rank} it came from the teardown"
         # pytest's own tracebacks quote whole functions, and their message is all that they add.
-        detail = fault.problem.message if fault.problem and fault.problem.quotes else fault.detail
-        return self._mismatch(f"{cause.summary}\n{detail}", [fault.rank], fault.problem)
+        detail = (
+            symptom.problem.message
+            if symptom.problem and symptom.problem.quotes
+            else symptom.detail
+        )
+        return self._mismatch(f"{cause.summary}\n{detail}", [symptom.rank], symptom.problem)
 
     def _mismatch(self, report: str, ranks: Sequence[int], problem: Problem | None) -> str | None:
         expected, headline = self._expected, words.first_line(report, 150)

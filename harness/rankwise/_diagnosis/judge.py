@@ -7,10 +7,10 @@ A pass is never the default. It needs, from every rank, a report that the body r
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankwise._diagnosis import blame, excuses, faults, planned, stalls, words
+from rankwise._diagnosis import blame, excuses, planned, stalls, symptoms, words
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.faults import only
-from rankwise._diagnosis.verdict import Cause, Fault, Verdict
+from rankwise._diagnosis.symptoms import only
+from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
 from rankwise._events.findings import Checked
 from rankwise._events.injection import Injected
 from rankwise._events.reports import (
@@ -40,22 +40,22 @@ def _skip_by_code(size: int, events: Sequence[Record], expectation: Expectation)
 
 def trouble(events: Sequence[Record], expectation: Expectation) -> tuple[bool, bool]:
     """Whether the test has already failed, and whether a cause of that is known."""
-    found = faults.find(events, expectation)
-    return bool(found), bool(faults.split(found)[0] or (found and only(Injected, events)))
+    found = symptoms.find(events, expectation)
+    return bool(found), bool(symptoms.split(found)[0] or (found and only(Injected, events)))
 
 
 def _never_heeded(events: Sequence[Record], expectation: Expectation) -> list[Problem]:
     """Not those that only tell of a peer's end, which is planned or has a report of its own."""
     heeded = {each.key for each in only(Heeded, events)}
     left = [each.problem for each in only(Unheeded, events) if each.key not in heeded]
-    found = faults.find(left, expectation)
-    return [fault.problem for fault in found if fault.problem and not fault.peer_gone]
+    found = symptoms.find(left, expectation)
+    return [symptom.problem for symptom in found if symptom.problem and not symptom.peer_gone]
 
 
 def _done(events: Sequence[Record]) -> dict[int, str]:
     done = {end.rank: words.ending(end.code) for end in only(Exited, events) if not end.ours}
     done |= {event.rank: "has finished" for event in only(Finished, events)}
-    done |= dict.fromkeys(faults.lost(events), "was lost as planned")
+    done |= dict.fromkeys(symptoms.lost(events), "was lost as planned")
     for skip in only(Skipped, events):
         if skip.rank in done:
             done[skip.rank] = f"has skipped the test ({words.first_line(skip.reason, 100)})"
@@ -79,15 +79,15 @@ def _stall_causes(size: int, events: Sequence[Record], unexplained: bool) -> lis
 
 def _omissions(
     size: int, events: Sequence[Record], expectation: Expectation, must_exit: bool
-) -> list[Fault]:
+) -> list[Symptom]:
     """What is missing from a pass, in a test where nothing went visibly wrong."""
     finished = {event.rank: event for event in only(Finished, events)}
     exits = {event.rank: event for event in only(Exited, events) if not event.ours}
     skipped = {event.rank for event in only(Skipped, events)}
     expected, found = expectation.exit, []
-    for rank in sorted(set(range(size)) - faults.lost(events)):
+    for rank in sorted(set(range(size)) - symptoms.lost(events)):
         end, report = exits.get(rank), finished.get(rank)
-        if end and faults.exited_as_expected(end, report, expectation):
+        if end and symptoms.exited_as_expected(end, report, expectation):
             continue
         if report is None:
             what = "never reported a result"
@@ -100,7 +100,7 @@ def _omissions(
             what = "did not exit"
         else:
             continue
-        found.append(Fault(rank, 0, what))
+        found.append(Symptom(rank, 0, what))
     return found
 
 
@@ -153,8 +153,8 @@ def _as_seen(
     """The verdict before any failure is excused."""
     if reason := _skip_by_code(size, events, expectation):
         return Verdict("skipped", reason=reason)
-    found = faults.find(events, expectation)
-    roots, fallout = faults.split(found)
+    found = symptoms.find(events, expectation)
+    roots, fallout = symptoms.split(found)
     gaps = [root.problem.not_simulated if root.problem else "" for root in roots]
     mismatches = blame.mismatches(events, found)
     if gaps and all(gaps) and not mismatches:
@@ -163,18 +163,18 @@ def _as_seen(
         return Verdict("passed", crashed=True)
     if mismatches:
         causes = blame.causes(mismatches, roots, _stall_causes(size, events, False), events)
-        own = [fault for cause in causes for fault in cause.faults]
-        return _failure(events, causes, [fault for fault in found if fault not in own])
+        own = [symptom for cause in causes for symptom in cause.symptoms]
+        return _failure(events, causes, [symptom for symptom in found if symptom not in own])
     unexplained = bool(roots or fallout) and all(root.gave_up for root in roots)
     stalled = _stall_causes(size, events, unexplained)
     if stalled and unexplained:
         roots, fallout = [], roots + fallout
-    roots = [faults.with_peers(root, events) for root in roots]
+    roots = [symptoms.with_peers(root, events) for root in roots]
     if not roots and not stalled:
         roots, fallout = fallout[:1], fallout[1:]
     if not roots and not stalled:
         roots = _omissions(size, events, expectation, must_exit=not continuous)
-    if causes := (*faults.grouped(roots), *stalled):
+    if causes := (*symptoms.grouped(roots), *stalled):
         return _failure(events, causes, fallout)
     finished = only(Finished, events)
     verdict = Verdict("passed")
@@ -202,8 +202,8 @@ def judge_ending(size: int, events: Sequence[Record]) -> Verdict:
     return judge(size, [*reported, *events])
 
 
-def _failure(events: Sequence[Record], causes: tuple[Cause, ...], rest: list[Fault]) -> Verdict:
-    fallout = [cause.summary for cause in faults.grouped(rest)]
+def _failure(events: Sequence[Record], causes: tuple[Cause, ...], rest: list[Symptom]) -> Verdict:
+    fallout = [cause.summary for cause in symptoms.grouped(rest)]
     blamed = {rank for cause in causes for rank in cause.ranks} | {f.rank for f in rest}
     through = blamed | {event.rank for event in only(Finished, events)}
     ends, problems = only(Exited, events), only(Problem, events)

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from rankwise._diagnosis import faults, words
+from rankwise._diagnosis import symptoms, words
 from rankwise._diagnosis.deadlock import waited_for
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.faults import only
-from rankwise._diagnosis.verdict import Cause, Fault, Verdict
+from rankwise._diagnosis.symptoms import only
+from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
 from rankwise._events.findings import ERRORS, Checked, CheckFinding
 from rankwise._events.injection import Injected, PlannedFault
 from rankwise._events.reports import Exited, Leaving, Passed, Stalled, TimedOut
@@ -18,18 +18,18 @@ _WRAPS = "was the direct cause of the following exception"
 _NOTICING = 0.5  # seconds from a timeout, just before a fault's end, to the report of its error
 
 
-def _follows(fault: Fault, exited: set[int]) -> bool:
+def _follows(symptom: Symptom, exited: set[int]) -> bool:
     """Whether it is a way for a survivor to go down with its peer."""
-    problem = fault.problem
-    if fault.late or (problem and problem.misuse):
+    problem = symptom.problem
+    if symptom.late or (problem and problem.misuse):
         return False
-    if fault.peer_gone or fault.gave_up or problem is None:
-        return fault.peer_gone or fault.gave_up or fault.rank in exited
+    if symptom.peer_gone or symptom.gave_up or problem is None:
+        return symptom.peer_gone or symptom.gave_up or symptom.rank in exited
     if "builtins.AssertionError" in problem.ancestry or problem.kind == "Failed":
         return False
     # A library may pass the error on inside its own, as torch's checkpoints do.
     wrapped = problem.traceback.rpartition(_WRAPS)[0].rstrip().rpartition("\n\n")[0]
-    return faults.tells_of_lost_peer(f"{problem.message}\n{wrapped}")
+    return symptoms.tells_of_lost_peer(f"{problem.message}\n{wrapped}")
 
 
 def _in_force(at: float, injected: Sequence[Injected]) -> bool:
@@ -52,10 +52,10 @@ def _is_disturbed(finding: CheckFinding, injected: Sequence[Injected]) -> bool:
     )
 
 
-def has_crashed(events: Sequence[Record], found: Sequence[Fault]) -> bool:
+def has_crashed(events: Sequence[Record], found: Sequence[Symptom]) -> bool:
     """Whether planned faults have brought the ranks down, and nothing else went wrong."""
     injected = only(Injected, events)
-    if only(TimedOut, events) or not (faults.lost(events) or found):
+    if only(TimedOut, events) or not (symptoms.lost(events) or found):
         return False
     if found and not _in_force(found[0].at, injected):
         return False
@@ -68,13 +68,13 @@ def has_crashed(events: Sequence[Record], found: Sequence[Fault]) -> bool:
         return False
     exited = {end.rank for end in only(Exited, events) if end.code is not None and end.code >= 0}
     exited |= {event.rank for event in only(Leaving, events)}
-    return all(_follows(fault, exited) for fault in found)
+    return all(_follows(symptom, exited) for symptom in found)
 
 
 def advice(events: Sequence[Record], failure: Verdict) -> str:
     """For survivors that have only gone down with their peer."""
-    found = [fault for cause in failure.causes for fault in cause.faults]
-    if faults.lost(events) and found and all(fault.peer_gone for fault in found):
+    found = [symptom for cause in failure.causes for symptom in cause.symptoms]
+    if symptoms.lost(events) and found and all(symptom.peer_gone for symptom in found):
         return "Survivors are judged. For new ranks to go on instead, add restarts=1 or then=."
     return ""
 
@@ -110,7 +110,7 @@ def omissions(
             for fault in expectation.faults
             if fault.attempt > expectation.attempt
         ]
-    if len(faults.lost(events)) == size and not (crashed or expectation.parent_judges):
+    if len(symptoms.lost(events)) == size and not (crashed or expectation.parent_judges):
         advice = "Give it restarts=1, or a stage with then=, to check what the crash left."
         causes.append(Cause((), "no rank survived the faults, so nothing was checked", advice))
     return tuple(causes)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from rankwise._diagnosis import blame, words
-from rankwise._diagnosis.faults import only
+from rankwise._diagnosis.symptoms import only
 from rankwise._diagnosis.verdict import Cause, Verdict
 from rankwise._events.findings import CURES, Checked, CheckFinding
 from rankwise._events.layout import NodeLayout, host_name
@@ -22,7 +22,9 @@ def printable(text: str) -> str:
 
 
 def _shown(cause: Cause) -> str:
-    for problem in (fault.problem for fault in cause.faults if fault.rank == cause.ranks[0]):
+    for problem in (
+        symptom.problem for symptom in cause.symptoms if symptom.rank == cause.ranks[0]
+    ):
         if problem and problem.shown and problem.traceback in cause.detail:
             return cause.detail.replace(problem.traceback, problem.shown)
     return cause.detail

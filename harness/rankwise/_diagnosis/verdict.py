@@ -9,7 +9,7 @@ from rankwise._events.reports import Problem
 
 
 @dataclass(frozen=True)
-class Fault:
+class Symptom:
     """One thing that went wrong on one rank. `what` completes a sentence about the rank."""
 
     rank: int
@@ -30,7 +30,7 @@ class Cause:
     ranks: tuple[int, ...]
     summary: str  # one line that starts with the rank to blame
     detail: str = ""
-    faults: tuple[Fault, ...] = ()  # none where the ranks failed together, as in a deadlock
+    symptoms: tuple[Symptom, ...] = ()  # none where the ranks failed together, as in a deadlock
     unfired: PlannedFault | None = None  # the planned fault, if the cause is that it never fired
 
 

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from rankwise._formats import archive, runlog, schema
-from rankwise._reports import bazel_logs, junit, recorded, results, secrecy
+from rankwise._formats import archive, run_record, schema
+from rankwise._reports import bazel_logs, junit, record_conversion, results, secrecy
 from rankwise._reports.matrix import ResultMatrix
 from rankwise._reports.results import Entry, SuiteRun
 from rankwise._settings import UsageError
@@ -19,7 +19,7 @@ def gather(paths: Collection[Path], history: Path | None = None) -> ResultMatrix
     for path in paths:
         found.named(path)
     if history:
-        recorded.keep(found.runs, history)
+        record_conversion.keep(found.runs, history)
         found.restart_in(history)
     found.add_bundles()
     if found.problems and not found.runs:
@@ -98,7 +98,7 @@ class _Gatherer:
         try:
             with path.open("rb") as file:
                 start = file.read(4096)
-            if runlog.is_record(path) or (path.suffix == ".jsonl" and not _is_other_json(path)):
+            if run_record.is_record(path) or (path.suffix == ".jsonl" and not _is_other_json(path)):
                 self._record(path)
             elif path.name.endswith(archive.SUFFIX) or start.startswith(archive.MAGIC):
                 self._bundles[path.name] = path
@@ -116,8 +116,8 @@ class _Gatherer:
 
     def _record(self, path: Path) -> None:
         if self._is_new(path):
-            record = runlog.read(path)
-            self.runs += recorded.runs_of(record, path)
+            record = run_record.read(path)
+            self.runs += record_conversion.runs_of(record, path)
             if record.exit_code is None:
                 why = "its run was killed or still goes on, or the file was cut short"
                 self.problems[f"{path} ends after {len(record.results)} results: {why}"] = None

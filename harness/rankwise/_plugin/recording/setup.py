@@ -58,12 +58,12 @@ def _keep_deselected(config: pytest.Config, tests: list[str]) -> None:
 def _record(session: pytest.Session, path: Path) -> None:
     from rankwise import _origin
     from rankwise._bundles import capture, machine
-    from rankwise._formats import runlog, schema
-    from rankwise._plugin.recording.run_record import RunRecorder
+    from rankwise._formats import run_record, schema
+    from rankwise._plugin.recording.recorder import RunRecorder
 
     config, settings = session.config, _settings.current()
     try:
-        descriptor = runlog.create(path)
+        descriptor = run_record.create(path)
     except (UsageError, OSError) as error:
         raise pytest.UsageError(f"--rankwise-record: {error}") from None
     facts = machine.facts(settings.device, settings.simulate)
@@ -71,7 +71,7 @@ def _record(session: pytest.Session, path: Path) -> None:
         schema.now(), settings.device, machine=facts, simulated=settings.simulate
     )
     header = schema.with_origin(header, _origin.here(str(config.rootpath)))
-    writer = runlog.RecordWriter(descriptor, header)
+    writer = run_record.RecordWriter(descriptor, header)
     config.pluginmanager.register(RunRecorder(writer, capture.clipped))
 
     def finish() -> None:
@@ -80,7 +80,7 @@ def _record(session: pytest.Session, path: Path) -> None:
         writer.finish(int(session.exitstatus))
         os.close(descriptor)
         if writer.needs_copying and path.is_file():
-            runlog.copy(path, path.resolve())
+            run_record.copy(path, path.resolve())
 
     config.add_cleanup(finish)
 

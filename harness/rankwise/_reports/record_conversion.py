@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rankwise._formats import archive, runlog, schema
+from rankwise._formats import archive, run_record, schema
 from rankwise._formats.schema import Header, Origin, Result
 from rankwise._reports import results
 from rankwise._reports.results import THE_RUN, Entry, SuiteRun
@@ -21,7 +21,7 @@ _OUTCOMES = {
 }
 
 
-def runs_of(record: runlog.RunRecord, path: Path) -> list[SuiteRun]:
+def runs_of(record: run_record.RunRecord, path: Path) -> list[SuiteRun]:
     header = record.header
     origin, when = schema.origin_of(header), results.moment(header.created, path)
     runs: dict[tuple[str, str], SuiteRun] = {}
@@ -42,7 +42,9 @@ def runs_of(record: runlog.RunRecord, path: Path) -> list[SuiteRun]:
     return list(runs.values())
 
 
-def _entries(record: runlog.RunRecord, origin: Origin, folder: Path) -> Iterator[tuple[str, Entry]]:
+def _entries(
+    record: run_record.RunRecord, origin: Origin, folder: Path
+) -> Iterator[tuple[str, Entry]]:
     """Each entry, after the hardware that it ran on."""
     for result in record.results:
         status, note = results.classify(result.outcome, result.reason, result.properties)
@@ -83,7 +85,7 @@ def keep(runs: Sequence[SuiteRun], folder: Path) -> None:
         path = folder / f"{run.when:%Y%m%d-%H%M%S}-{plain}-{key[:8]}.jsonl"
         partial = path.with_suffix(f".{os.getpid()}.partial")
         if _is_recorded(run):
-            runlog.copy(run.source, partial)
+            run_record.copy(run.source, partial)
         elif path.exists():
             continue
         else:
@@ -92,16 +94,16 @@ def keep(runs: Sequence[SuiteRun], folder: Path) -> None:
 
 
 def _is_recorded(run: SuiteRun) -> bool:
-    return run.source.is_file() and runlog.is_record(run.source)
+    return run.source.is_file() and run_record.is_record(run.source)
 
 
 def _write(run: SuiteRun, path: Path) -> None:
     header = Header(run.when.isoformat(), run.hardware, simulated=run.simulated)
     if run.siblings is None:
         header = replace(header, suite=run.suite, execution=run.execution)
-    descriptor = runlog.create(path)
+    descriptor = run_record.create(path)
     try:
-        writer = runlog.RecordWriter(descriptor, schema.with_origin(header, run.origin))
+        writer = run_record.RecordWriter(descriptor, schema.with_origin(header, run.origin))
         writer.select(entry.test for entry in run.entries)
         writer.deselect(sorted(run.deselected))
         for entry in run.entries:

@@ -9,7 +9,7 @@ from typing import TypeVar
 from rankwise import _hardware
 from rankwise._diagnosis import words
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.verdict import Cause, Fault
+from rankwise._diagnosis.verdict import Cause, Symptom
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Exited, Finished, Leaving, Problem
 from rankwise._events.wire import Record
@@ -84,7 +84,7 @@ def _hint(problem: Problem, expectation: Expectation) -> str:
     )
 
 
-def _from_problem(problem: Problem, expectation: Expectation) -> Fault:
+def _from_problem(problem: Problem, expectation: Expectation) -> Symptom:
     place = f" in {problem.within}" if problem.within else ""
     if not place and problem.phase != "test":
         place = f" {_DURING[problem.phase]}"
@@ -93,7 +93,7 @@ def _from_problem(problem: Problem, expectation: Expectation) -> Fault:
         not problem.own or bool(_QUOTES_GLOO.search(problem.message))
     )
     transport &= not problem.not_simulated
-    return Fault(
+    return Symptom(
         problem.rank,
         problem.at,
         f"failed{place}: {text}",
@@ -105,7 +105,7 @@ def _from_problem(problem: Problem, expectation: Expectation) -> Fault:
     )
 
 
-def _from_exit(end: Exited, leaving: Leaving | None) -> Fault:
+def _from_exit(end: Exited, leaving: Leaving | None) -> Symptom:
     phase = "test" if leaving and end.phase == "exit" else end.phase
     parts = [leaving.traceback if leaving else end.stack]
     if end.operation:
@@ -117,7 +117,7 @@ def _from_exit(end: Exited, leaving: Leaving | None) -> Fault:
         what = f"ran out of disk space {_DURING[phase]}: {end.full} is full, so free some there"
     if abort := _MPI_ABORT.search(end.last_words):
         what = f"aborted the MPI job {_DURING[phase]}: {abort[abort.lastindex or 0]}"
-    return Fault(
+    return Symptom(
         end.rank,
         leaving.at if leaving else end.at,
         what,
@@ -135,8 +135,8 @@ def exited_as_expected(end: Exited, finished: Finished | None, expectation: Expe
     return expectation.exit.allows(end, finished is not None)
 
 
-def find(events: Sequence[Record], expectation: Expectation) -> list[Fault]:
-    """Every fault, the earliest first."""
+def find(events: Sequence[Record], expectation: Expectation) -> list[Symptom]:
+    """Every symptom, the earliest first."""
     finished = {event.rank: event for event in only(Finished, events)}
     leaving = {event.rank: event for event in only(Leaving, events)}
     found = [_from_problem(problem, expectation) for problem in only(Problem, events)]
@@ -151,52 +151,52 @@ def find(events: Sequence[Record], expectation: Expectation) -> list[Fault]:
             found.append(_from_exit(end, leaving[end.rank]))
         elif not (end.ours or clean):
             found.append(_from_exit(end, None))
-    found.sort(key=lambda fault: fault.at)
+    found.sort(key=lambda symptom: symptom.at)
     return [
-        replace(fault, late=fault.rank in finished and fault.at >= finished[fault.rank].at)
-        for fault in found
+        replace(symptom, late=symptom.rank in finished and symptom.at >= finished[symptom.rank].at)
+        for symptom in found
     ]
 
 
-def _could_be_refused(fault: Fault, faults: Sequence[Fault]) -> bool:
+def _could_be_refused(symptom: Symptom, symptoms: Sequence[Symptom]) -> bool:
     """A peer refuses a connection only once it has failed. News of a death may come late."""
-    others = [other for other in faults if other.rank != fault.rank]
-    return any(other.at <= fault.at or other.problem is None for other in others)
+    others = [other for other in symptoms if other.rank != symptom.rank]
+    return any(other.at <= symptom.at or other.problem is None for other in others)
 
 
-def split(faults: Sequence[Fault]) -> tuple[list[Fault], list[Fault]]:
+def split(symptoms: Sequence[Symptom]) -> tuple[list[Symptom], list[Symptom]]:
     """Causes, and their fallout."""
-    causes: list[Fault] = []
-    fallout: list[Fault] = []
-    for fault in faults:
-        follows = fault.peer_gone
-        if follows and fault.problem and _REFUSED.search(fault.problem.message):
-            follows = _could_be_refused(fault, faults)
-        follows |= fault.gave_up and any(cause.rank != fault.rank for cause in causes)
-        follows |= any(cause.ends_job and cause.what != fault.what for cause in causes)
-        (fallout if follows else causes).append(fault)
+    causes: list[Symptom] = []
+    fallout: list[Symptom] = []
+    for symptom in symptoms:
+        follows = symptom.peer_gone
+        if follows and symptom.problem and _REFUSED.search(symptom.problem.message):
+            follows = _could_be_refused(symptom, symptoms)
+        follows |= symptom.gave_up and any(cause.rank != symptom.rank for cause in causes)
+        follows |= any(cause.ends_job and cause.what != symptom.what for cause in causes)
+        (fallout if follows else causes).append(symptom)
     return causes, fallout
 
 
-def with_peers(fault: Fault, events: Sequence[Record]) -> Fault:
+def with_peers(symptom: Symptom, events: Sequence[Record]) -> Symptom:
     """gloo aborts a rank that is sent more than it expects: show what each rank was doing."""
-    if not fault.aborted:
-        return fault
+    if not symptom.aborted:
+        return symptom
     rows = sorted((end.rank, end.operation) for end in only(Exited, events))
     table = words.table([("rank", "last began"), *((str(rank), last) for rank, last in rows)])
-    what = f"{fault.what}: mismatched collectives or tensor sizes, which deadlock or abort gloo"
-    return replace(fault, what=what, detail=f"{table}\n\n{fault.detail}")
+    what = f"{symptom.what}: mismatched collectives or tensor sizes, which deadlock or abort gloo"
+    return replace(symptom, what=what, detail=f"{table}\n\n{symptom.detail}")
 
 
-def grouped(faults: Sequence[Fault]) -> list[Cause]:
-    groups: dict[str, list[Fault]] = {}
-    for fault in faults:
+def grouped(symptoms: Sequence[Symptom]) -> list[Cause]:
+    groups: dict[str, list[Symptom]] = {}
+    for symptom in symptoms:
         # gloo's errors differ between ranks by a port number alone.
-        groups.setdefault(re.sub(r"\]:\d+", "", fault.what), []).append(fault)
+        groups.setdefault(re.sub(r"\]:\d+", "", symptom.what), []).append(symptom)
     causes = []
     for same in groups.values():
-        first = min(same, key=lambda fault: fault.rank)
-        ranks = tuple(sorted({fault.rank for fault in same}))
+        first = min(same, key=lambda symptom: symptom.rank)
+        ranks = tuple(sorted({symptom.rank for symptom in same}))
         summary = f"{words.subject(ranks)} {first.what}"
         causes.append(Cause(ranks, summary, first.detail, tuple(same)))
     return causes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import pytest
 
 from rankwise._formats import schema
-from rankwise._formats.runlog import RecordWriter
+from rankwise._formats.run_record import RecordWriter
 from rankwise._formats.schema import FailedPhase, Failure, Property, Result, StoredCause
 from rankwise._plugin import outcomes
 from rankwise._plugin.keys import ERRORS, FINDINGS
