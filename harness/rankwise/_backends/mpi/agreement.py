@@ -2,10 +2,10 @@
 
 MPI does not check. It pairs one rank's broadcast with another's reduction, or fills half a buffer,
 and reports success: a false green. So the ranks first exchange what each is about to do.
+This module only refuses. `_diagnosis/checks/comparison.py` finds the rank to blame, from the logs.
 """
 
 import struct
-from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
@@ -45,45 +45,20 @@ def _text(field: bytes) -> str:
     return field.rstrip(b"\0").decode()
 
 
-def _odd_one_out(values: Sequence[str]) -> tuple[int, int] | None:
-    """A rank with the rarest value, and one with the commonest."""
-    if len(counts := Counter(values).most_common()) == 1:
-        return None
-    return values.index(counts[-1][0]), values.index(counts[0][0])
+def are_in_one_call(intents: Sequence[Intent]) -> bool:
+    return len({intent.call for intent in intents}) == 1
 
 
-def rivalry(intents: Sequence[Intent], group: Group) -> str:
-    """How the ranks are in different collectives, if they are."""
-    if (pair := _odd_one_out([intent.call for intent in intents])) is None:
-        return ""
-    return ", while ".join(f"rank {group.ranks[i]} is in {intents[i].call}" for i in pair)
-
-
-def _mismatch(intents: Sequence[Intent], ranks: Sequence[int]) -> tuple[int, str] | None:
-    if pair := _odd_one_out([intent.reduction for intent in intents]):
-        sides = (f"rank {ranks[i]} asks for the {intents[i].reduction}" for i in pair)
-        return pair[0], ", but ".join(sides)
-    misfits = [
-        (source, target)
-        for source, intent in enumerate(intents)
-        for target, count in enumerate(intent.sends)
-        if count != intents[target].recvs[source]
-    ]
-    if not misfits:
-        return None
-    # The rank that disagrees with the most others; of two, the one that receives.
-    odd = Counter(rank for pair in misfits for rank in reversed(pair)).most_common(1)[0][0]
-    source, target = next(pair for pair in misfits if odd in pair)
-    sent, room = intents[source].sends[target], intents[target].recvs[source]
-    text = f"rank {ranks[source]} sends {sent} bytes, but rank {ranks[target]} expects {room}"
-    if sent > room:
-        text += " (MPI_ERR_TRUNCATE: message truncated)"
-    return odd, text
-
-
-def check(intents: Sequence[Intent], group: Group, me: int) -> None:
-    """Raise on every rank if their tensors do not fit together, and as fallout on all but one."""
-    if found := _mismatch(intents, group.ranks):
-        odd, text = found
-        text = f"{intents[me].call} does not fit together: {text}"
-        raise dist.DistBackendError(text if me == odd else f"communicator was aborted, as {text}")
+def check(intents: Sequence[Intent], group: Group) -> None:
+    """Raise the same error on every rank if their tensors do not fit together."""
+    lead = f"{intents[0].call} does not fit together"
+    if len(asked := dict.fromkeys(intent.reduction for intent in intents)) > 1:
+        raise dist.DistBackendError(f"{lead}: its ranks ask for the {' and the '.join(asked)}")
+    for source, intent in enumerate(intents):
+        for target, sent in enumerate(intent.sends):
+            if sent != (room := intents[target].recvs[source]):
+                code = " (MPI_ERR_TRUNCATE: message truncated)" if sent > room else ""
+                raise dist.DistBackendError(
+                    f"{lead}: rank {group.ranks[source]} sends {sent} bytes, "
+                    f"but rank {group.ranks[target]} expects {room}{code}"
+                )

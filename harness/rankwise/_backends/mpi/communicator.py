@@ -69,7 +69,7 @@ class Communicator:
         root: int | None = None,
         reduction: Reduction | None = None,
     ) -> MPIWork:
-        inputs, outputs = (list({id(t): t for t in _join(p)}.values()) for p in (sends, recvs))
+        inputs, outputs = entries.distinct(sends), entries.distinct(recvs)
         self._admit([*inputs, *outputs], root)
         group = self._group_log.group
         peer = None if root is None else group.ranks[root]
@@ -81,10 +81,11 @@ class Communicator:
 
         def steps(work: MPIWork) -> Steps:
             intents = yield from agreement.exchange(self._comm, intent)
-            work.obstacle = agreement.rivalry(intents, group)
+            if not agreement.are_in_one_call(intents):
+                work.obstacle = "its ranks are in different collectives"
             while work.obstacle:  # a deadlock, for the supervisor or a timeout to report
                 yield None
-            agreement.check(intents, group, self.rank)
+            agreement.check(intents, group)
             yield from transfer()
 
         details = {"peer": peer, "reduction": reduction.name if reduction else ""}
@@ -251,7 +252,7 @@ class Communicator:
         """MPI reuses a freed communicator's id, so a message left in it would reach another."""
         mine = Intent(_DESTROY, self._sent, [0] * self.size)
         intents = yield from agreement.exchange(self._comm, mine)
-        if agreement.rivalry(intents, self._group_log.group):
+        if not agreement.are_in_one_call(intents):
             return  # a peer still uses the group, and the supervisor will say so
         due, status = sum(intent.sends[self.rank] for intent in intents), MPI.Status()
         while self._received < due:

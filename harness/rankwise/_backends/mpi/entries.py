@@ -16,7 +16,7 @@ Tensors = Sequence[torch.Tensor]
 _IN_PLACE = ("all_reduce", "broadcast", "reduce")
 
 
-def _distinct(parts: Sequence[Tensors]) -> list[torch.Tensor]:
+def distinct(parts: Sequence[Tensors]) -> list[torch.Tensor]:
     return list({id(tensor): tensor for part in parts for tensor in part}.values())
 
 
@@ -29,7 +29,7 @@ def collective(
     **details: Any,
 ) -> Operation:
     """`sends` and `recvs` have the tensors for, and from, each member."""
-    reads, writes = _distinct(sends), _distinct(recvs)
+    reads, writes = distinct(sends), distinct(recvs)
     with torch._C.DisableTorchFunction():
         layouts = {id(tensor): layout(tensor) for tensor in (*reads, *writes)}
     sent, received = ([[layouts[id(t)] for t in part] for part in each] for each in (sends, recvs))

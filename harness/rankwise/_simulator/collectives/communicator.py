@@ -44,7 +44,6 @@ class DeviceCommunicator:
         self._changed = threading.Condition()
         self._running = self._closing = False
         self._stalled_in: Operation | None = None
-        self._obstacle = ""  # why the running operation can never complete, where that is known
 
     def submit(self, batch: Batch) -> None:
         with self._changed:
@@ -68,7 +67,7 @@ class DeviceCommunicator:
                 operation = self._stalled_in or own
                 declare(replace(operation, timeout=timeout) if timeout else operation)
                 if timeout and (waited := time.monotonic() - batch.issued) > timeout:
-                    error = timed_out(self._rules, operation, waited, self._obstacle)
+                    error = timed_out(self._rules, operation, waited)
                     if not self._rules.is_nccl:  # which leaves the operation under way
                         raise error
                     self.timed_out = True
@@ -188,7 +187,7 @@ class DeviceCommunicator:
             raise self.error
         if stalled_in and (waited := time.monotonic() - batch.issued) > batch.limit:
             self.timed_out = True
-            raise timed_out(self._rules, stalled_in, waited, self._obstacle)
+            raise timed_out(self._rules, stalled_in, waited)
 
     def _agree(
         self, batch: Batch, step: Step, operation: Operation, frames: dict[int, Frame]
@@ -199,14 +198,9 @@ class DeviceCommunicator:
             return
         ranks = tuple(operation.group.ranks[member] for member in rivals)
         self._stalled_in = replace(operation, lacks=ranks)
-        self._obstacle = (
-            f"this rank issued {step.signature}, and rank {ranks[0]} {frames[rivals[0]].signature}"
-        )
         while not (gone := [member for member in rivals if self._links[member].ended]):
             self._idle(batch)
-        raise dist.DistBackendError(
-            f"{peer_gone(self._rules, operation, gone[0])}: {self._obstacle}"
-        )
+        raise peer_gone(self._rules, operation, gone[0])
 
 
 _SPENT = Step("", dict, {}, lambda _: None)

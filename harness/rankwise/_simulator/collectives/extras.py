@@ -2,8 +2,8 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,7 +11,7 @@ from rankwise import _patches
 from rankwise._simulator.collectives.options import NCCL_TIMEOUT
 from rankwise._simulator.collectives.rules import Rules
 from rankwise._simulator.collectives.steps import memory
-from rankwise._simulator.core.gaps import not_simulated
+from rankwise._simulator.core.gaps import not_simulated, refusing
 
 __tracebackhide__ = True
 
@@ -22,10 +22,6 @@ _IN_ONE_PROCESS = (
     *("all_reduce", "reduce", "broadcast", "all_gather", "reduce_scatter"),
     *("unique_id", "init_rank"),
 )
-
-
-def _absent(what: str) -> Callable[..., NoReturn]:
-    return lambda *_, **__: not_simulated(what)
 
 
 def _hash_tensors(tensors: Sequence[torch.Tensor]) -> int:
@@ -46,9 +42,9 @@ def _choosing(rules: Rules, original: Any) -> Any:
 def install(rules: Rules) -> None:
     name = rules.name
     for function in (f"_dump_{name}_trace", f"_reset_fr_recording_{name}"):
-        _patches.put(f"{_NATIVE}:{function}", _absent(f"{name}'s flight recorder"))
+        _patches.put(f"{_NATIVE}:{function}", refusing(f"{name}'s flight recorder"))
     _patches.wrap(f"{_NATIVE}:_SymmetricMemory.set_backend", functools.partial(_choosing, rules))
-    pools = staticmethod(_absent("memory pools"))
+    pools = staticmethod(refusing("memory pools"))
     _patches.put(f"{_NATIVE}:_SymmetricMemory.get_mempool_allocator", pools)
     if rules.is_nccl:
         _install_nccl()
@@ -59,10 +55,10 @@ def _install_nccl() -> None:
     _patches.put("torch._C:_nccl_version", lambda: major << 32 | minor << 16 | patch)
     _patches.put("torch._C:_nccl_version_suffix", lambda: b"")
     _patches.put(f"{_NATIVE}:_hash_tensors", _hash_tensors)
-    _patches.put(f"{_NATIVE}:_dump_nccl_trace_json", _absent("nccl's flight recorder"))
+    _patches.put(f"{_NATIVE}:_dump_nccl_trace_json", refusing("nccl's flight recorder"))
     for owner in ("distributed_c10d", "constants"):
         _patches.put(f"torch.distributed.{owner}:default_pg_nccl_timeout", NCCL_TIMEOUT)
     # nn.DataParallel asks first, and does without.
     _patches.put("torch.cuda.nccl:is_available", lambda tensors: False)
     for function in _IN_ONE_PROCESS:
-        _patches.put(f"torch.cuda.nccl:{function}", _absent(f"torch.cuda.nccl.{function}"))
+        _patches.put(f"torch.cuda.nccl:{function}", refusing(f"torch.cuda.nccl.{function}"))

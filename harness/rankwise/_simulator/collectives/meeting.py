@@ -30,9 +30,8 @@ def peer_gone(rules: Rules, operation: Operation, member: int) -> Exception:
     )
 
 
-def timed_out(rules: Rules, operation: Operation, seconds: float, why: str = "") -> Exception:
-    if not why:
-        why = "it waits for " + ", ".join(f"rank {rank}" for rank in operation.lacks or ())
+def timed_out(rules: Rules, operation: Operation, seconds: float) -> Exception:
+    why = "it waits for " + ", ".join(f"rank {rank}" for rank in operation.lacks or ())
     lead = "Watchdog caught collective operation timeout" if rules.is_nccl else "Work timed out"
     return dist.DistBackendError(
         f"{lead}: {describe(operation)} of group {operation.group.name} ran for "
