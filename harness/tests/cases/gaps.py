@@ -87,3 +87,41 @@ def test_in_place_of_the_error_that_is_sought(world):
     """skipped: ^not simulated: custom kernels\\n"""
     with pytest.raises(RuntimeError, match="syntax error"):
         own_kernel()
+
+
+def test_buffer_is_written_before_the_gap(world):
+    """failed: ^hazard: rank 0 .*\\[buffer-written\\]"""
+    work = dist.all_reduce(total := torch.ones(4, device=world.device), async_op=True)
+    if world.rank == 0:
+        total.zero_()
+    work.wait()
+    own_kernel()
+
+
+def test_gap_comes_before_the_wait_for_a_written_buffer(world):
+    """failed: ^hazard: rank 0 .*\\[buffer-written\\]"""
+    work = dist.all_reduce(total := torch.ones(4, device=world.device), async_op=True)
+    if world.rank == 0:
+        total.zero_()
+    own_kernel()
+    work.wait()
+
+
+def test_only_the_peer_of_a_hazard_meets_the_gap(world):
+    """failed: ^hazard: rank 0 .*\\[buffer-written\\]"""
+    group = dist.new_group(backend="gloo")
+    if world.rank == 0:
+        work = dist.isend(sent := torch.ones(4), 1, group)
+        sent.zero_()
+        work.wait()  # it never ends well, since the peer stops short of its recv
+    else:
+        own_kernel()
+
+
+def test_message_has_another_dtype_before_the_gap(world):
+    """failed: ^hazard: rank 1 .*\\[message-dtype\\]"""
+    if world.rank == 0:
+        dist.send(torch.ones(4, device=world.device), 1)
+    else:
+        dist.recv(torch.ones(4, dtype=torch.int32, device=world.device), 0)
+    own_kernel()
