@@ -58,7 +58,7 @@ CASES = {
     "zstd of something else": (lambda: zstandard.compress(b"x" * 999), "not a rankwise bundle"),
     "another tar": (lambda: altered(without="bundle.json"), "not a rankwise bundle"),
     "another format": (lambda: altered(format="other"), "not a rankwise bundle"),
-    "newer": (lambda: altered(version=2, test=[]), "version 2, which is newer"),
+    "newer": (lambda: altered(version=3, test=[]), "version 3, which is newer"),
     "a field is missing": (lambda: altered(without="test"), "has no 'test'"),
     "a field is mistyped": (lambda: altered(world_size="4"), "'world_size' has the wrong type"),
     "unknown hardware": (lambda: altered(hardware="tpu"), "'tpu'"),

@@ -15,7 +15,7 @@ from rankwise._bazel import junit
 from rankwise._bazel.verdict import JudgedRun, JudgedTest
 from rankwise._cli import main
 from rankwise._flakes import quarantine
-from rankwise._formats import archive, durations, schema
+from rankwise._formats import archive, durations, migration, schema
 from rankwise._formats.schema import Header, StoredCause
 from rankwise._reports import annotations, gather
 
@@ -246,7 +246,11 @@ TORCH = "/env/lib/python3.12/site-packages/torch/t.py"
 def test_an_annotation_points_at_the_users_line(tmp_path, detail, place):
     source = "def test_it(): ...\nclass TestIt:\n    def test_it(self): ..."
     project(tmp_path, {"sub/a/t.py": source, "sub/lib/help.py": "", "b/t.py": ""})
-    cause = StoredCause("100% bad\r\n::error::x", detail, (1,))
+    summary = "100% bad\r\n::error::x"
+    facts = migration.facts_in(
+        "deadlock: rank 1 waits in send" if "barrier" in detail else summary, detail, (1,)
+    )
+    cause = StoredCause(summary, detail, (1,), facts)
     write_record(tmp_path / "r.jsonl", 0, {f"a/{TEST}[a,b]": "F"}, cause=cause)
     (command,) = annotations.commands(gather.gather([tmp_path / "r.jsonl"]), tmp_path)
     title = "a/t.py%3A%3ATestIt%3A%3Atest_it[a%2Cb] on cpu"

@@ -20,7 +20,9 @@ SOURCE = """
         settings = _settings.current()
         raise ValueError(f"{settings.device} {settings.simulate}")
     @pytest.mark.parametrize("what", ["Triton", "graphs", "Triton"])
-    def test_skips(what): pytest.skip(f"not simulated: {what}")
+    def test_skips(what, request):
+        request.node.user_properties.append(("rankwise_not_simulated", what))
+        pytest.skip(f"not simulated: {what}")
     @pytest.mark.xfail
     def test_expected(): assert False
     def test_quarantined(): pass

@@ -69,7 +69,11 @@ def logs(tmp_path_factory):
             causes=[StoredCause(MARKUP)],
         ),
         passing("leaky", rankwise_leak="a thread"),
-        JudgedTest("t.py::off", skip_reason="quarantined: a race"),
+        replace(
+            passing("off", rankwise_quarantined="a race"),
+            ran=False,
+            skip_reason="quarantined: a race",
+        ),
         JudgedTest("t.py::unreached"),
     )
     write_xml(logs / "a/one_cuda", "//a:one_cuda", passing("a"), passing("b", expected_failure=""))
@@ -283,7 +287,7 @@ def test_late_and_mismatched_ranks_are_told_apart():
         ([], "there is no bazel-testlogs"),
         (["empty"], "holds no test.xml"),
         (["notes.txt"], "is not a run record"),
-        (["newer.jsonl"], "line 1: its format is version 2"),
+        (["newer.jsonl"], "line 1: its format is version 3"),
         (["damaged.jsonl"], "line 6: it is not JSON"),
         (["cut.tar.zst"], "truncated"),
         (["good.jsonl", "-o", "good.jsonl"], "would overwrite"),
@@ -292,7 +296,7 @@ def test_late_and_mismatched_ranks_are_told_apart():
 )
 def test_bad_input_is_refused(tmp_path, monkeypatch, capsys, arguments, words):
     record = shutil.copy(SAMPLES / "record-v1.jsonl", tmp_path / "good.jsonl").read_text()
-    newer = record.replace('"version": 1', '"version": 2')
+    newer = record.replace('"version": 1', '"version": 3')
     project(tmp_path, {"notes.txt": "hi", "newer.jsonl": newer, "damaged.jsonl": record + "{\n"})
     (tmp_path / "cut.tar.zst").write_bytes((SAMPLES / "bundle-v1.tar.zst").read_bytes()[:-9])
     (tmp_path / "empty").mkdir()

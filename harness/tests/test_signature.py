@@ -2,7 +2,13 @@
 
 import pytest
 
-from rankwise._diagnosis.signature import signature
+from rankwise._diagnosis import signature as signatures
+from rankwise._formats import migration
+
+
+def signature(summary, detail=""):
+    """The failures here are spelt as version 1 stored them. test_migration.py has live ones."""
+    return signatures.signature(migration.facts_in(summary, detail))
 
 
 def raised(summary, code="assert a == b", line=3, folder="/a", caller=9):
@@ -20,6 +26,7 @@ def hung(summary, line):
     )
 
 
+QUOTED = '>   raise it\nE     File "/t.py", line 2, in f\nE       {}\nspawn.py:9: Raised'
 ASSERTS = "rank 1 failed: AssertionError: 'old' != 'new'"
 PAIRS = {
     "another rank saw another value": (
@@ -46,8 +53,8 @@ PAIRS = {
         (False, False),
     ),
     "another signal": (
-        signature("rank 1 was killed by SIGSEGV"),
-        signature("rank 1 was killed by SIGKILL"),
+        signature("rank 1 was killed by SIGSEGV in mid-test"),
+        signature("rank 1 was killed by SIGKILL in mid-test"),
         (False, False),
     ),
     "a hang, sampled elsewhere": (
@@ -67,9 +74,14 @@ PAIRS = {
         ),
         (True, True),
     ),
+    "two errors that one launcher's exception quotes": (
+        signature("Raised:", QUOTED.format("load()")),
+        signature("Raised:", QUOTED.format("save()").replace("line 2", "line 3")),
+        (False, False),
+    ),
     "two statements without ranks": (
-        signature("assert 1 == 2", ">   assert a == b\nE   assert 1 == 2"),
-        signature("assert 1 == 2", ">   assert c == d\nE   assert 1 == 2"),
+        signature("assert 1 == 2", ">   assert a == b\nE   assert 1 == 2\nt.py:3: Error"),
+        signature("assert 1 == 2", ">   assert c == d\nE   assert 1 == 2\nt.py:4: Error"),
         (False, False),
     ),
 }

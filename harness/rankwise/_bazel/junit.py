@@ -1,7 +1,5 @@
 """Writes a judged run as JUnit XML."""
 
-from __future__ import annotations
-
 import os
 import re
 from xml.etree import ElementTree
@@ -59,8 +57,11 @@ def _add_case(suite: ElementTree.Element, case: JudgedTest) -> None:
         _add(element, tag, "\n\n".join(details), message=first.summary)
     elif not case.ran:
         element.set("status", "notrun")
-        reason = case.skip_reason if case.is_skipped else "not run: the run ended before it"
-        _add(element, "skipped", message=str(reason))
+        if case.is_skipped:
+            _add(element, "skipped", message=str(case.skip_reason))
+        else:
+            message = "not run: the run ended before it"
+            _add(element, "skipped", message=message, type=properties.NOT_RUN)
     if case.output:
         _add(element, "system-out", case.output)
 

@@ -1,7 +1,5 @@
 """`bazel coverage`: measures pytest and its ranks, and writes the LCOV file that Bazel collects."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

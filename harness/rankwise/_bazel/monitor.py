@@ -1,7 +1,5 @@
 """The parent process: it keeps Bazel's protocol, whatever becomes of pytest."""
 
-from __future__ import annotations
-
 import ctypes
 import faulthandler
 import io
@@ -14,13 +12,13 @@ from pathlib import Path
 
 from .. import _origin, _secrets, _settings
 from .._formats import run_record, schema
+from .._formats.properties import BUNDLE
 from . import junit, scratch, shared_memory, verdict
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _AWAITED = {*_STOP_SIGNALS, signal.SIGCHLD}
 _DUMP_STACKS = signal.SIGRTMIN + 9
 _PR_SET_PDEATHSIG = 1
-_BUNDLE = "rankwise_bundle"
 # After SIGTERM, Bazel waits 15 s by default before SIGKILL, and other executors may wait less.
 _FIRST_REPORT_SECONDS = 0.5
 _GRACE_SECONDS = 12
@@ -97,12 +95,12 @@ def _bundle_crashes(
     """A test that killed or hung pytest itself had nobody to write its bundle."""
     outputs = os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
     for test in tests:
-        if outputs and _BUNDLE not in dict(test.properties):
+        if outputs and BUNDLE not in dict(test.properties):
             from .._bundles.capture import bundle_crash
 
             _settings.use(settings)
             if path := bundle_crash(outputs, test.node_id, test.causes[-1], arguments):
-                test.properties.append((_BUNDLE, path))
+                test.properties.append((BUNDLE, path))
 
 
 def _run_pytest(

@@ -1,7 +1,5 @@
 """The pytest plugin that selects this run's tests and records what only Bazel asks about."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Generator
 from pathlib import Path

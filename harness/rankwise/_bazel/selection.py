@@ -1,7 +1,5 @@
 """Which tests a run takes: `--test_filter`, then the shard."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import defaultdict

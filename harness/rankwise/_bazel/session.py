@@ -1,7 +1,5 @@
 """The process that runs pytest."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import re

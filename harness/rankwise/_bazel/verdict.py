@@ -1,10 +1,10 @@
 """Decides what a run record means. A run is green only if the record proves it."""
 
-from __future__ import annotations
-
 import signal
 from dataclasses import dataclass, field
 
+from .._diagnosis import stack_text
+from .._events.causes import CauseFacts
 from .._formats.run_record import RunRecord
 from .._formats.schema import NEVER_CALLED, StoredCause
 
@@ -91,9 +91,12 @@ def _abnormal_ending(
 ) -> StoredCause | None:
     if stack is not None:
         message = "timed out or was cancelled: terminated by a signal"
-        return StoredCause(message, record.stack_at_termination or stack)
+        stack = record.stack_at_termination or stack
+        facts = CauseFacts(message=message, frames=stack_text.of_stack(stack))
+        return StoredCause(message, stack, facts=facts)
     if record.exit_code is None:
-        return StoredCause(f"the test process {_describe(exit_code)} before pytest finished")
+        message = f"the test process {_describe(exit_code)} before pytest finished"
+        return StoredCause(message, facts=CauseFacts("runner"))
     return None
 
 

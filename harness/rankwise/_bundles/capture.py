@@ -54,7 +54,7 @@ def failure_of(cause: StoredCause, text: str, evidence: "Evidence | None") -> Fa
     """`cause` stands in where the ranks did not fail, or there were none."""
     causes = (evidence.causes if evidence else ()) or (cause,)
     return Failure(
-        tuple(StoredCause(clipped(c.summary), clipped(c.detail), c.ranks) for c in causes[:100]),
+        tuple(cause.clipped(clipped) for cause in causes[:100]),
         clipped(text),
         evidence.seconds if evidence else 0.0,
         evidence.lanes if evidence else (),

@@ -15,7 +15,6 @@ from rankwise._formats.schema import Failure, Manifest, Result, StoredCause, har
 
 _MOST_FILES = 20
 _SAME, _OTHER = "The same failure came back.", "The test failed in another way."
-_DIED = " before pytest finished"  # how the Bazel runner ends its word on a crash
 
 
 def differences(
@@ -64,7 +63,8 @@ def _edits(bundle: Bundle, tree: Path) -> Iterator[str]:
 @dataclass(frozen=True)
 class Conclusion:
     exit_code: int
-    text: str
+    verdict: str
+    details: tuple[str, ...] = ()  # the lines beneath it
     is_same_failure: bool = False
 
 
@@ -85,11 +85,13 @@ def conclude(manifest: Manifest, original: Failure, log: RunRecord) -> Conclusio
             same = next((cause for cause in causes if _recurs(was, cause)), None)
             return _failed(same is not None, was, (same or causes[0]).summary)
     if log.exit_code is None:
-        return _failed(was.summary.endswith(_DIED), was, f"the test process died{_DIED}")
+        return _failed(
+            was.facts.kind == "runner", was, "the test process died before pytest finished"
+        )
     for result in log.results:
         if result.outcome == "failed" and result.failure:
             verdict = f"The failure did not come back, but {result.test} failed before it."
-            return Conclusion(1, _both(verdict, was, result.failure.causes[0].summary))
+            return Conclusion(1, verdict, _both(was, result.failure.causes[0].summary))
     if log.exit_code == 0 and any(result.outcome == "passed" for result in ours):
         ran = {_unlabelled(inside(test)) for test in log.selected}
         gone = {test for test in manifest.before if _unlabelled(inside(test)) not in ran}
@@ -105,15 +107,14 @@ def conclude(manifest: Manifest, original: Failure, log: RunRecord) -> Conclusio
 
 
 def _failed(is_same: bool, was: StoredCause, now: str) -> Conclusion:
-    return Conclusion(1, _both(_SAME if is_same else _OTHER, was, now), is_same)
+    return Conclusion(1, _SAME if is_same else _OTHER, _both(was, now), is_same)
 
 
 def _recurs(was: StoredCause, now: StoredCause) -> bool:
-    first, second = (
-        signature(_unlabelled(_secrets.cut(c.summary)), _unlabelled(_secrets.cut(c.detail)))
-        for c in (was, now)
-    )
-    return first.recurs_as(second)
+    def redact(text: str) -> str:
+        return _unlabelled(_secrets.cut(text))
+
+    return signature(was.facts, redact).recurs_as(signature(now.facts, redact))
 
 
 def _unlabelled(text: str) -> str:
@@ -126,9 +127,9 @@ def without_secrets(conclusion: Conclusion, lacking: Sequence[str], edited: bool
         return conclusion
     cure = f"The bundle holds no secrets. Set {', '.join(lacking)}, and run this again."
     if conclusion.exit_code == 0 and not edited:
-        return Conclusion(2, f"Nothing was learnt: the test passed, but lacked a secret.\n{cure}")
-    return Conclusion(conclusion.exit_code, f"{conclusion.text}\n{cure}")
+        return Conclusion(2, "Nothing was learnt: the test passed, but lacked a secret.", (cure,))
+    return Conclusion(conclusion.exit_code, conclusion.verdict, (*conclusion.details, cure))
 
 
-def _both(verdict: str, was: StoredCause, now: str) -> str:
-    return f"{verdict}\n  was: {was.summary}\n  now: {now}"
+def _both(was: StoredCause, now: str) -> tuple[str, str]:
+    return f"  was: {was.summary}", f"  now: {now}"

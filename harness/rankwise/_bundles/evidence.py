@@ -72,7 +72,9 @@ class EvidenceCollector(Extension):
 def _with_failure(
     known: Evidence, progress: _CurrentTest | None, world: RankSet, result: Outcome
 ) -> Evidence:
-    causes = tuple(StoredCause(c.summary, c.detail, c.ranks) for c in result.verdict.causes)
+    causes = tuple(
+        StoredCause(c.summary, c.detail, c.ranks, c.facts) for c in result.verdict.causes
+    )
     if progress is None:
         return replace(known, causes=causes)
     found = tuple(

@@ -14,7 +14,6 @@ from rankwise._settings import UsageError
 @dataclass(frozen=True)
 class Runtime:
     prefix: Path
-    exact: bool  # it is the very archive, as opposed to the packages of its lock
 
     @property
     def python(self) -> str:
@@ -44,7 +43,7 @@ def find(digest: str) -> Runtime | None:
         found = [prefix for prefix in _unpacked(digest) if (prefix / "bin/python").is_file()]
     except cache.ProvisionError as error:
         raise UsageError(str(error)) from None
-    return Runtime(found[0], exact=True) if found else None
+    return Runtime(found[0]) if found else None
 
 
 def install_from(bundle: Bundle, hardware: str) -> Runtime:
@@ -61,6 +60,6 @@ def install_from(bundle: Bundle, hardware: str) -> Runtime:
         install.wheels(hardware, lock, prefix)
 
     try:
-        return Runtime(cache.entry(f"locked-{hardware}", [lock.dumps()], build), exact=False)
+        return Runtime(cache.entry(f"locked-{hardware}", [lock.dumps()], build))
     except (cache.ProvisionError, OSError) as error:
         raise UsageError(f"cannot install the bundle's runtime: {error}") from None

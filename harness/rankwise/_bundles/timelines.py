@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rankwise._diagnosis import blame, words
-from rankwise._events.findings import Checked
+from rankwise._diagnosis.symptoms import only
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Exited, Note, Problem, Stalled, TimedOut
 from rankwise._events.wire import Record
@@ -30,7 +30,8 @@ def of_rank(
         elif moment == Moment.ISSUE and rank in (members := data.members or data.ranks):
             # Until the backend has taken the call, the rank waits inside it.
             known = data.kind, data.name, data.group, members, number, at, at, None
-            found[serial] = StoredOperation(*known, data.peer, tag, data.tensors, data.site.line)
+            given = data.peer, tag, data.tensors, data.site.line
+            found[serial] = StoredOperation(*known, *given, data.backend, data.epoch)
         elif moment == Moment.REFUSE:
             found.pop(serial, None)
         elif serial in found:
@@ -67,31 +68,29 @@ def _add_native_wait(
                         operations[index] = replace(old, waited=since, done=None)
                         return
                 new = StoredOperation(*known, since, since, None, op.peer, op.tag, "", wait.where)
-                operations.append(new)
+                operations.append(replace(new, backend=op.backend, epoch=op.epoch))
                 return
 
 
 def _marks(rank: int, began: float, events: Sequence[Record]) -> Iterator[Mark]:
-    problems = [event for event in events if isinstance(event, Problem) and event.rank == rank]
-    for problem in problems[:_MOST_ERRORS]:
-        text = f"{problem.kind}: {words.first_line(problem.message)}".removesuffix(": ")
-        yield Mark(round(max(0, problem.at - began), 6), "error", text)
-    for checked in events:
-        for found in checked.findings if isinstance(checked, Checked) else ():
-            if rank in found.ranks:
-                text = f"{found.name}: {blame.sentence(found)}"
-                yield Mark(round(max(0, found.at - began), 6), "finding", text)
-    for note in events:
-        if isinstance(note, Note) and (note.rank, note.topic) == (rank, "delay"):
-            at = round(max(0, note.at - began), 6)
-            yield Mark(at, "delay", note.body["words"], note.body["ms"] / 1000)
-    for injected in events:
-        if isinstance(injected, Injected) and (rank in injected.ranks or not injected.ranks):
-            yield Mark(round(max(0, injected.at - began), 6), "planned", injected.text)
-    for end in events:
-        if isinstance(end, Exited) and end.rank == rank:
-            at = round(max(0, end.at - began), 6)
-            if end.ours:
-                yield Mark(at, "stopped", "stopped by rankwise")
-            else:
-                yield Mark(at, "exit", words.ending(end.code))
+    def mark(at: float, kind: str, text: str, seconds: float = 0.0, name: str = "") -> Mark:
+        return Mark(round(max(0, at - began), 6), kind, text, seconds, name)
+
+    for problem in [each for each in only(Problem, events) if each.rank == rank][:_MOST_ERRORS]:
+        text = ": ".join(filter(None, (problem.kind, words.first_line(problem.message))))
+        yield mark(problem.at, "error", text, name=problem.kind)
+    for found in blame.findings(events):
+        if rank in found.ranks:
+            yield mark(found.at, "finding", f"{found.name}: {blame.sentence(found)}")
+    for note in only(Note, events):
+        if (note.rank, note.topic) == (rank, "delay"):
+            yield mark(note.at, "delay", note.body["words"], note.body["ms"] / 1000)
+    for injected in only(Injected, events):
+        if rank in injected.ranks or not injected.ranks:
+            brief = injected.text.removesuffix(f": {injected.fault!r}")
+            yield mark(injected.at, "planned", injected.text, name=brief)
+    for end in only(Exited, events):
+        if end.rank == rank and end.ours:
+            yield mark(end.at, "stopped", "stopped by rankwise")
+        elif end.rank == rank:
+            yield mark(end.at, "exit", words.ending(end.code), name=str(end.code))

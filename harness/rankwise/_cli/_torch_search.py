@@ -79,7 +79,7 @@ def _way_to_try(options: argparse.Namespace) -> Callable[[TorchBuild], _Verdict]
 def _try_bundle(bundle: archive.Bundle, asked: argparse.Namespace, build: TorchBuild) -> _Verdict:
     """Another failure may hide the one that is sought, so it makes a build neither good nor bad."""
     conclusion = repro.replay(bundle, asked, build)
-    why = conclusion.text.partition("\n")[0]
+    why = conclusion.verdict
     if conclusion.is_same_failure or conclusion.exit_code == 0:
         return conclusion.is_same_failure, why
     return None, why

@@ -87,7 +87,9 @@ def replay(
     hardware, simulated, tree = _conditions(bundle, options)
     manifest, kind = bundle.manifest, _hardware.named(hardware)
     if not simulated:
-        _require(kind, manifest.world_size or 1)
+        cure = "Add --cpu to run it on this machine's CPUs"
+        cure += ", or --simulate for simulated devices." if kind.can_simulate else "."
+        _hardware.require_devices(hardware, manifest.world_size or 1, cure)
     runtime = runtimes.find(manifest.bazel.runtime) if manifest.bazel else None
     bundle = labels.restored(bundle)
     lacking = labels.lacking(bundle, with_files=tree is None)
@@ -115,19 +117,8 @@ def replay(
         _say(f"\nRunning {sources} {where}\n")
         conclusion = differences.conclude(manifest, bundle.failure, again.run())
     conclusion = differences.without_secrets(conclusion, lacking, edited=tree is not None)
-    _say(f"\n{conclusion.text}")
+    _say("\n".join(["", conclusion.verdict, *conclusion.details]))
     return conclusion
-
-
-def _require(kind: _hardware.Hardware, need: int) -> None:
-    try:
-        _hardware.require_devices(kind.name, need)
-    except _hardware.MissingHardware as error:
-        shortage = str(error).partition(". Run on")[0]
-        cure = "Add --cpu to run it on this machine's CPUs"
-        if kind.can_simulate:
-            cure += ", or --simulate for simulated devices"
-        raise _hardware.MissingHardware(f"{shortage}. {cure}.") from None
 
 
 def _say(text: str) -> None:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rankwise._diagnosis import words
+from rankwise._diagnosis import stack_text, words
 from rankwise._diagnosis.deadlock import waited_for
 from rankwise._diagnosis.symptoms import grouped, only
 from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
+from rankwise._events.causes import CauseFacts
 from rankwise._events.findings import CURES, ERRORS, HAZARDS, PROOFS, Checked, CheckFinding
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Problem, Stalled
@@ -14,27 +15,32 @@ from rankwise._events.waits import Operation, describe
 from rankwise._events.wire import Record
 
 _KINDS = {"collective": "collectives", "send": "messages", "recv": "messages", "join": "groups"}
-_DEADLOCK = "deadlock: "
 _AT_THE_END = ("never-waited", "unmatched")
 
 
 def sentence(found: CheckFinding) -> str:
-    return f"{words.subject(found.ranks)} {found.text}"
+    return " ".join(filter(None, (words.subject(found.ranks), found.verb, found.text)))
 
 
 def _cause(found: CheckFinding, hangs: bool = False, evidence: Sequence[str] = ()) -> Cause:
     if hangs:
-        summary = _DEADLOCK + sentence(found).replace(" calls ", " waits in ", 1)
+        summary = "deadlock: " + sentence(replace(found, verb="waits in"))
     elif found.name in ERRORS:
-        summary = f"mismatched {_KINDS[found.kind]}: {sentence(found)}"
+        summary = f"mismatched {_KINDS[found.operations[0].kind]}: {sentence(found)}"
     else:
         summary = f"hazard: {sentence(found)}"
     advice = f'{CURES[found.name]} If it is meant, use @rankwise.allow("{found.name}").'.lstrip()
     detail = "\n\n".join(filter(None, (found.table, *evidence, advice)))
-    return Cause(found.ranks, f"{summary} [{found.name}]", detail)
+    facts = CauseFacts(
+        "mismatch" if found.name in ERRORS else "hazard",
+        found.name,
+        frames=stack_text.at(found.where),
+        operations=tuple(each.involved() for each in found.operations[:1]),
+    )
+    return Cause(found.ranks, f"{summary} [{found.name}]", facts, detail)
 
 
-def _findings(events: Sequence[Record]) -> list[CheckFinding]:
+def findings(events: Sequence[Record]) -> list[CheckFinding]:
     return [found for checked in only(Checked, events) for found in checked.findings]
 
 
@@ -47,7 +53,7 @@ def with_hazards(verdict: Verdict, events: Sequence[Record]) -> Verdict:
     cut_short: tuple[str, ...] = _AT_THE_END if only(Problem, events) else ()
     if any(each.lost or each.fault.kind == "partition" for each in only(Injected, events)):
         cut_short = (*_AT_THE_END, "ddp-unreduced")
-    found = tuple(f for f in _findings(events) if f.name in HAZARDS and f.name not in cut_short)
+    found = tuple(f for f in findings(events) if f.name in HAZARDS and f.name not in cut_short)
     fatal = [f for f in found if f.name in PROOFS and not f.doubtful]
     if verdict.outcome == "skipped":  # it may have stopped short of averaging its replicas
         fatal = [f for f in fatal if f.name != "ddp-unreduced"]
@@ -66,9 +72,9 @@ def _stuck_in(events: Sequence[Record]) -> list[Operation]:
 
 def _hangs(found: CheckFinding, events: Sequence[Record]) -> bool:
     """Whether ranks were seen stuck on the group of a mismatch."""
+    odd = found.operations[0]
     return any(
-        operation.group == found.group or operation.kind == found.kind == "join"
-        for operation in _stuck_in(events)
+        each.group == odd.group or each.kind == odd.kind == "join" for each in _stuck_in(events)
     )
 
 
@@ -84,7 +90,7 @@ def _follows(symptom: Symptom, found: CheckFinding) -> bool:
 def mismatches(events: Sequence[Record], symptoms: Sequence[Symptom]) -> list[CheckFinding]:
     """Those that are causes: not what the test provoked and caught, nor what a failure led to."""
     kept = []
-    for found in _findings(events):
+    for found in findings(events):
         if found.name not in ERRORS:
             continue
         own = [symptom for symptom in symptoms if not _follows(symptom, found)]
@@ -105,14 +111,12 @@ def causes(
 ) -> tuple[Cause, ...]:
     """The mismatches come first. The backend's errors and a deadlock are only evidence for them."""
     answers = [root for root in roots if any(_follows(root, each) for each in found)]
-    deadlocks = [stall for stall in stalls if stall.summary.startswith(_DEADLOCK)]
+    deadlocks = [stall for stall in stalls if stall.standstill]
     evidence = [f"The backend said: {a.problem.message}" for a in answers[:1] if a.problem]
-    shown = all(
-        each.group == found[0].group and f"{describe(each)} " in found[0].table
-        for each in _stuck_in(events)
-    )
+    in_table = {(each.group, describe(each)) for each in found[0].operations}
+    shown = all((each.group, describe(each)) in in_table for each in _stuck_in(events))
     for stall in deadlocks:
-        ending = f"In the end {stall.summary.removeprefix(_DEADLOCK)}"
+        ending = f"In the end {stall.standstill}"
         evidence.append(f"{ending}." if shown else f"{ending}:\n{stall.detail}")
     return (
         *(

@@ -104,13 +104,13 @@ def apply(
     """The verdict, once what the test expected is taken into account."""
     if verdict.outcome == "passed" and expectation.last_stage and not verdict.crashed:
         if complaint := _must_fail(expectation.failure, events):
-            return replace(verdict, outcome="failed", causes=(Cause((), complaint),))
+            return replace(verdict, outcome="failed", causes=(Cause.plain(complaint),))
     elif verdict.outcome == "failed":
         rule = _Rule(size, events, expectation, output)
         objection = next(filter(None, map(rule.objection, verdict.causes)), None)
         passes = only(UnexpectedPass, events)
         if objection is None and len({each.rank for each in passes}) == size:
-            unexpected = Cause((), f"[XPASS(strict)] {passes[0].reason}")
+            unexpected = Cause.plain(f"[XPASS(strict)] {passes[0].reason}")
             return replace(verdict, causes=(unexpected, *verdict.causes))
         if objection is None:
             return replace(verdict, outcome="xfailed", reason=rule.reasons[0])

@@ -11,6 +11,7 @@ from rankwise._diagnosis import blame, excuses, planned, stalls, symptoms, words
 from rankwise._diagnosis.expectation import Expectation
 from rankwise._diagnosis.symptoms import only
 from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
+from rankwise._events.causes import CauseFacts
 from rankwise._events.findings import Checked
 from rankwise._events.injection import Injected
 from rankwise._events.reports import (
@@ -100,7 +101,7 @@ def _omissions(
             what = "did not exit"
         else:
             continue
-        found.append(Symptom(rank, 0, what))
+        found.append(Symptom(rank, 0, what, CauseFacts(message=f"rank {rank} {what}")))
     return found
 
 
@@ -131,7 +132,7 @@ def judge(
     output: excuses.Output = lambda rank: "",
 ) -> Verdict:
     if size < 1:
-        return Verdict("failed", (Cause((), "the test ran on no ranks"),))
+        return Verdict("failed", (Cause.plain("the test ran on no ranks"),))
     events = [*events, *_never_heeded(events, expectation)]
     verdict = _as_seen(size, events, expectation, continuous, strict_leaks)
     verdict = excuses.apply(blame.with_hazards(verdict, events), size, events, expectation, output)
@@ -158,7 +159,7 @@ def _as_seen(
     gaps = [root.problem.not_simulated if root.problem else "" for root in roots]
     mismatches = blame.mismatches(events, found)
     if gaps and all(gaps) and not mismatches:
-        return Verdict("skipped", reason=f"not simulated: {gaps[0]}")
+        return Verdict.at_gap(gaps[0])
     if expectation.resumes and planned.has_crashed(events, found):
         return Verdict("passed", crashed=True)
     if mismatches:
@@ -190,8 +191,8 @@ def _as_seen(
     if leaks and strict_leaks:
         ranks = tuple(sorted(event.rank for event in finished if event.changes)) or (0,)
         who = words.subject(ranks) if len(leaks) > len(loose) else "the test"
-        cause = Cause(ranks, f"{who} left state behind: LEAK {leaks[0]}", "\n".join(leaks[1:]))
-        return Verdict("failed", (cause,))
+        summary = f"{who} left state behind: LEAK {leaks[0]}"
+        return Verdict("failed", (Cause.plain(summary, "\n".join(leaks[1:]), ranks),))
     sound = all(f.reusable and all(change.restored for change in f.changes) for f in finished)
     return replace(verdict, leaks=leaks, reusable=sound and not loose and not only(Exited, events))
 

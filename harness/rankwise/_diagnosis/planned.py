@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
-from rankwise._diagnosis import symptoms, words
+from rankwise._diagnosis import blame, stack_text, symptoms, words
 from rankwise._diagnosis.deadlock import waited_for
 from rankwise._diagnosis.expectation import Expectation
 from rankwise._diagnosis.symptoms import only
 from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
-from rankwise._events.findings import ERRORS, Checked, CheckFinding
+from rankwise._events.causes import CauseFacts
+from rankwise._events.findings import ERRORS, CheckFinding
 from rankwise._events.injection import Injected, PlannedFault
 from rankwise._events.reports import Exited, Leaving, Passed, Stalled, TimedOut
 from rankwise._events.waits import Snapshot, describe
 from rankwise._events.wire import Record
 
 _WRAPS = "was the direct cause of the following exception"
+_UNNOTICED = "would not notice the fault"
 _NOTICING = 0.5  # seconds from a timeout, just before a fault's end, to the report of its error
 
 
@@ -46,7 +49,7 @@ def _in_force(at: float, injected: Sequence[Injected]) -> bool:
 
 def _is_disturbed(finding: CheckFinding, injected: Sequence[Injected]) -> bool:
     """Whether a fault may have put the members of its group out of step."""
-    members = set(finding.group.ranks)
+    members = set(finding.operations[0].group.ranks)
     return _in_force(finding.at, injected) and any(
         members & set(each.ranks) and (each.lost or members - set(each.ranks)) for each in injected
     )
@@ -59,7 +62,7 @@ def has_crashed(events: Sequence[Record], found: Sequence[Symptom]) -> bool:
         return False
     if found and not _in_force(found[0].at, injected):
         return False
-    findings = (each for checked in only(Checked, events) for each in checked.findings)
+    findings = blame.findings(events)
     if any(f.name in ERRORS and not (f.raised or _is_disturbed(f, injected)) for f in findings):
         return False
     # A launcher ends the survivors of a death, whatever they wait for. It notices nothing else.
@@ -83,10 +86,13 @@ def held_for_good(snapshots: Sequence[Snapshot]) -> Cause:
     waits = {each.rank: waited_for(each)[0] for each in snapshots if each.waits}
     ranks, first = tuple(sorted(waits)), waits[min(waits)]
     summary = (
-        f"{words.subject(ranks)} would not notice the fault within the test's time limit: it waits "
+        f"{words.subject(ranks)} {_UNNOTICED} within the test's time limit: it waits "
         f"in {describe(first)} at {first.where or '?'}, whose timeout is {first.timeout or 0:g} s"
     )
-    return Cause(ranks, summary, "Give the group a shorter timeout, or the fault an end.")
+    facts = CauseFacts(
+        "deadlock", _UNNOTICED, frames=stack_text.at(first.where), operations=(first.involved(),)
+    )
+    return Cause(ranks, summary, facts, "Give the group a shorter timeout, or the fault an end.")
 
 
 def _unfired(fault: PlannedFault, events: Sequence[Record]) -> Cause:
@@ -95,7 +101,7 @@ def _unfired(fault: PlannedFault, events: Sequence[Record]) -> Cause:
         if passed.fault == fault:
             times = "once" if passed.times == 1 else f"{passed.times} times"
             summary += f": rank {passed.rank} came to {fault.at!r} {times}"
-    return Cause((), summary, unfired=fault)
+    return replace(Cause.plain(summary), unfired=fault)
 
 
 def omissions(
@@ -106,11 +112,11 @@ def omissions(
     causes = [_unfired(fault, events) for fault in expectation.due if fault not in fired]
     if not (crashed or expectation.has_next_stage):
         causes += [
-            Cause((), f"the fault {fault!r} never fired: the ranks were not started again")
+            Cause.plain(f"the fault {fault!r} never fired: the ranks were not started again")
             for fault in expectation.faults
             if fault.attempt > expectation.attempt
         ]
     if len(symptoms.lost(events)) == size and not (crashed or expectation.parent_judges):
         advice = "Give it restarts=1, or a stage with then=, to check what the crash left."
-        causes.append(Cause((), "no rank survived the faults, so nothing was checked", advice))
+        causes.append(Cause.plain("no rank survived the faults, so nothing was checked", advice))
     return tuple(causes)

@@ -1,18 +1,22 @@
-"""Tells whether two failures have the same cause, from their text, which old bundles have too."""
+"""Tells whether two failures have the same cause, for a hunt and for the rerun of a bundle."""
 
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-_WHO = re.compile(r" \(and ranks? [\d, -]+\)|(?<=\brank)s? [\d, -]*\d")
+from rankwise._events.causes import CauseFacts
+
+# What differs between two occurrences of one error's message.
 _VARIES = re.compile(
     r"(?<![\w.])/[^\s'\":,)]+"  # paths
     r"|\b0x[0-9a-f]+|\b(?=[a-f]*\d)[0-9a-f]{8,}\b"  # addresses and hashes
+    r"|\branks? [\d, -]*\d( \(and ranks? [\d, -]+\))?"
     r"|\b(nan|inf)\b|-?\d+\.?\d*(e[-+]?\d+)?"
 )
 _QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
-_RAISED = re.compile(r"rank\b[^:]* failed[^:]*: ([\w.]+)")
-_FRAME = re.compile(r'File "(?:[^"\n]*/)?([^"\n]+)", line (\d+), in (.*)(?:\n +(?!File ")(\S.*))?')
-_MARKED = re.compile(r"^> +(.*)", re.MULTILINE)  # in one of pytest's own tracebacks
+_RAISED = ("exception", "exit", "other")  # the kinds whose frames are a traceback
+_SAMPLED = ("death", "deadlock", "timeout")  # their frames are snapshots, and differ between runs
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,9 @@ class FailureSignature:
     Two are equal if their failures, in the same sources, have one cause.
     """
 
-    error: str  # a rank's exception, or else the `words`
-    route: tuple[str, ...]  # every line that led to it
+    kind: str
+    error: str  # the class of a rank's exception, or else the `words`
+    route: tuple[tuple[str, int], ...]  # every line that led to it
     words: str = field(compare=False)
     statement: tuple[str, ...] = field(compare=False)  # the one that raised it, as text
 
@@ -32,24 +37,21 @@ class FailureSignature:
 
         Lines move then, so that only the last statement is known, and the words must vouch for it.
         """
-        return (self.words, self.statement) == (other.words, other.statement)
+        return (self.kind, self.words, self.statement) == (other.kind, other.words, other.statement)
 
 
-def signature(summary: str, detail: str = "") -> FailureSignature:
-    raised = _RAISED.match(summary)
-    # The stacks of a hang or a crash are snapshots, which differ from run to run.
-    frames = _FRAME.findall(detail) if raised or "Traceback (most recent" in detail else []
-    if frames:
-        route = tuple(f"{file}:{line}:{function}" for file, line, function, _ in frames)
-        file, _, function, code = frames[-1]
-        statement: tuple[str, ...] = (file, function, code)
-    else:
-        route = tuple(_MARKED.findall(detail))
-        statement = route[-1:]
-    words = _WHO.sub("", summary)
-    # Under Bazel it may be the target's limit that ends a hang, and in a rerun the test's own.
-    words = words.replace("stopped by SIGTERM", "timed out").replace(" waits ", " wait ")
+def signature(facts: CauseFacts, redact: Callable[[str], str] = str) -> FailureSignature:
+    """`redact` takes secrets out, since a stored failure lacks those that a new one has."""
+    frames = () if facts.kind in _SAMPLED else facts.frames
+    route = tuple((os.path.basename(frame.file), frame.line) for frame in frames)
+    statement: tuple[str, ...] = ()
+    if frames and facts.kind in _RAISED:
+        statement = route[0][0], frames[0].function, redact(frames[0].code)
+    # A version 1 bundle does not say which operation a hazard was about.
+    operations = [each.name for each in facts.operations if facts.kind != "hazard"]
+    words = redact(": ".join(filter(None, (facts.during, facts.name, facts.message, *operations))))
     if statement and ("AssertionError" in words or words.startswith("assert ")):
         words = _QUOTED.sub("#", words)  # what it compared; other errors quote a name
     words = "".join(_VARIES.sub("#", words).split())
-    return FailureSignature(raised[1] if raised and frames else words, route, words, statement)
+    by_class = facts.kind == "exception" and frames and facts.name
+    return FailureSignature(facts.kind, by_class or words, route, words, statement)

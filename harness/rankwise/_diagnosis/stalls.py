@@ -1,15 +1,17 @@
 """Explains ranks that stopped moving: deadlocks and timeouts."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from rankwise._diagnosis import words
+from rankwise._diagnosis import stack_text, words
 from rankwise._diagnosis.deadlock import Lack, WaitGraph, waited_for
 from rankwise._diagnosis.verdict import Cause
+from rankwise._events.causes import CauseFacts
 from rankwise._events.reports import TimedOut
 from rankwise._events.waits import Operation, Snapshot, describe
 
 _HEADER = ("rank", "waits in", "group", "tensors", "for", "at")
+_MOST_FRAMES = 200  # kept of the stacks of all ranks together
 
 
 def _lacks(need: Lack) -> str:
@@ -35,6 +37,10 @@ def _table(graph: WaitGraph, size: int, done: Mapping[int, str]) -> str:
     return words.table(list(dict.fromkeys(rows)))
 
 
+def _waiting_at(snapshots: Iterable[Snapshot]) -> stack_text.Frames:
+    return stack_text.at(*(wait.where for snapshot in snapshots for wait in snapshot.waits))
+
+
 def _odd_one_out(waits: Mapping[int, Operation]) -> int:
     """The rank whose wait is rarest: where three agree and one does not, the one has the bug."""
     kinds = {r: (op.name, op.group, op.number, op.peer, op.volume) for r, op in waits.items()}
@@ -57,15 +63,17 @@ def deadlock(size: int, snapshots: Sequence[Snapshot], done: Mapping[int, str]) 
         waiters = [rank for rank, need in needs.items() if gone[0] in need.ranks] or list(waits)
         verb = "waits" if len(waiters) == 1 else "wait"
         summary = (
-            f"deadlock: {words.subject(gone)} {done[gone[0]]}, but {words.ranks(waiters)} "
+            f"{words.subject(gone)} {done[gone[0]]}, but {words.ranks(waiters)} "
             f"still {verb} for it in {describe(waits[waiters[0]])}"
         )
-        return Cause(tuple(gone), summary, detail)
+        frames, first = _waiting_at(snapshots), waits[waiters[0]].involved()
+        facts = CauseFacts("deadlock", done[gone[0]], frames=frames, operations=(first,))
+        return Cause(tuple(gone), f"deadlock: {summary}", facts, detail, standstill=summary)
     suspects = {rank: waits[rank] for rank in raising or awaited & stuck or stuck}
     rank = _odd_one_out(suspects)
-    summary = f"deadlock: rank {rank} waits in {describe(waits[rank])}"
-    if rank in raising:
-        summary += f" on its way out with {words.first_line(raising[rank])}"
+    summary = f"rank {rank} waits in {describe(waits[rank])}"
+    if error := words.first_line(raising.get(rank, "")):
+        summary += f" on its way out with {error}"
     if others := sorted((needs[rank].ranks or stuck) & stuck - {rank}):
         theirs = waits[others[0]]
         apart = theirs.group != waits[rank].group and theirs.group.ranks and waits[rank].group.ranks
@@ -74,7 +82,10 @@ def deadlock(size: int, snapshots: Sequence[Snapshot], done: Mapping[int, str]) 
         summary += f", while rank {others[0]} waits in {describe(theirs)}"
         if apart:
             summary += f" of group {theirs.group.name}"
-    return Cause((rank,), summary, detail)
+    frames = _waiting_at([graph.snapshots[rank], *snapshots])
+    operations = tuple(waits[each].involved() for each in (rank, *others[:1]))
+    facts = CauseFacts("deadlock", message=error, frames=frames, operations=operations)
+    return Cause((rank,), f"deadlock: {summary}", facts, detail, standstill=summary)
 
 
 def timeout(size: int, event: TimedOut, done: Mapping[int, str]) -> Cause:
@@ -88,8 +99,11 @@ def timeout(size: int, event: TimedOut, done: Mapping[int, str]) -> Cause:
     why = f"stopped by {event.signal}" if event.terminated else "timed out"
     summary = f"{who} {why} after {event.seconds:.3g} s in phase {phase}"
     parts = [_table(graph, size, done)] if waiting else []
+    frames = _waiting_at(each for each in event.snapshots if each.rank in culprits[:1])
     for sample in sorted(event.samples, key=lambda s: s.rank not in culprits):
+        frames += stack_text.of_stack(sample.stack)
         name = "template" if sample.rank is None else f"rank {sample.rank}"
         last = f", last began {sample.operation}" if sample.operation else ""
         parts.append(f"{name}, phase {sample.phase}{last}:\n{sample.stack.rstrip()}")
-    return Cause(culprits, summary, "\n\n".join(parts))
+    facts = CauseFacts("timeout", during=phase, frames=frames[:_MOST_FRAMES])
+    return Cause(culprits, summary, facts, "\n\n".join(parts))

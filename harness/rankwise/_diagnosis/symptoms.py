@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 from rankwise import _hardware
-from rankwise._diagnosis import words
+from rankwise._diagnosis import stack_text, words
 from rankwise._diagnosis.expectation import Expectation
 from rankwise._diagnosis.verdict import Cause, Symptom
+from rankwise._events.causes import CauseFacts
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Exited, Finished, Leaving, Problem
 from rankwise._events.wire import Record
@@ -85,10 +86,10 @@ def _hint(problem: Problem, expectation: Expectation) -> str:
 
 
 def _from_problem(problem: Problem, expectation: Expectation) -> Symptom:
-    place = f" in {problem.within}" if problem.within else ""
-    if not place and problem.phase != "test":
-        place = f" {_DURING[problem.phase]}"
-    text = ": ".join(filter(None, (problem.kind, words.first_line(problem.message))))
+    during = problem.within or ("" if problem.phase == "test" else problem.phase)
+    place = f" in {problem.within}" if problem.within else during and f" {_DURING[during]}"
+    said, frames = words.first_line(problem.message), stack_text.of_failure(problem.traceback)
+    text = ": ".join(filter(None, (problem.kind, said)))
     transport = bool(_TRANSPORT_ERRORS.fullmatch(problem.kind)) and (
         not problem.own or bool(_QUOTES_GLOO.search(problem.message))
     )
@@ -97,6 +98,7 @@ def _from_problem(problem: Problem, expectation: Expectation) -> Symptom:
         problem.rank,
         problem.at,
         f"failed{place}: {text}",
+        CauseFacts("exception", problem.kind, during, said, frames),
         problem.traceback + _hint(problem, expectation),
         problem,
         in_teardown=problem.phase == "teardown",
@@ -112,15 +114,18 @@ def _from_exit(end: Exited, leaving: Leaving | None) -> Symptom:
         parts.append(f"Its last communication: {end.operation}")
     if end.last_words:
         parts.append(f"Its last output:\n{end.last_words}")
-    what = f"{words.ending(end.code)} {_DURING[phase]}"
+    how, said = words.ending(end.code), ""
     if end.full:
-        what = f"ran out of disk space {_DURING[phase]}: {end.full} is full, so free some there"
+        how, said = "ran out of disk space", f"{end.full} is full, so free some there"
     if abort := _MPI_ABORT.search(end.last_words):
-        what = f"aborted the MPI job {_DURING[phase]}: {abort[abort.lastindex or 0]}"
+        how, said = "aborted the MPI job", abort[abort.lastindex or 0]
+    raised = stack_text.of_python(leaving.traceback if leaving else end.last_words)
+    frames = raised or stack_text.of_stack(end.stack)
     return Symptom(
         end.rank,
         leaving.at if leaving else end.at,
-        what,
+        ": ".join(filter(None, (f"{how} {_DURING[phase]}", said))),
+        CauseFacts("exit" if raised else "death", how, phase, said, frames),
         "\n".join(part.rstrip() for part in parts if part),
         in_teardown=phase == "teardown",
         peer_gone=end.code == _SIGABRT and bool(_peer_gone().search(end.last_words)),
@@ -198,5 +203,5 @@ def grouped(symptoms: Sequence[Symptom]) -> list[Cause]:
         first = min(same, key=lambda symptom: symptom.rank)
         ranks = tuple(sorted({symptom.rank for symptom in same}))
         summary = f"{words.subject(ranks)} {first.what}"
-        causes.append(Cause(ranks, summary, first.detail, tuple(same)))
+        causes.append(Cause(ranks, summary, first.facts, first.detail, tuple(same)))
     return causes

@@ -5,9 +5,8 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from rankwise._diagnosis import blame, words
-from rankwise._diagnosis.symptoms import only
 from rankwise._diagnosis.verdict import Cause, Verdict
-from rankwise._events.findings import CURES, Checked, CheckFinding
+from rankwise._events.findings import CURES, CheckFinding
 from rankwise._events.layout import NodeLayout, host_name
 from rankwise._events.wire import Record
 from rankwise._oplog.operation_log import UNCHECKED
@@ -42,7 +41,7 @@ def failure(
     layout: NodeLayout | None = None,
     injected: Sequence[str] = (),
 ) -> str:
-    """`logs` holds the path of each log that has more than is shown."""
+    """`logs` holds the path of each log that has more than is shown. `rerun` may be empty."""
     blocks = []
     for cause in verdict.causes[:_MOST_CAUSES]:
         blocks += [cause.summary, textwrap.indent(_shown(cause).rstrip(), "    ")]
@@ -59,19 +58,18 @@ def failure(
     if verdict.outcome == "failed":
         blocks.append(verdict.reason)
     ending = [f"Whole log of rank {rank}: {path}" for rank, path in sorted(logs.items())]
-    blocks.append("\n".join([*ending, f"Rerun: {rerun}"]))
+    blocks.append("\n".join([*ending, f"Rerun: {rerun}"] if rerun else ending))
     return printable("\n\n".join(filter(None, blocks)))
 
 
 def hazard(found: CheckFinding) -> str:
-    """One line. What is before its first ": " says which hazard it is, and where."""
     what = f"{found.name} at {found.where}" if found.where else found.name
     return printable(f"{what}: {blame.sentence(found)}. {CURES[found.name]}".rstrip())
 
 
 def unchecked(events: Sequence[Record]) -> list[str]:
     """A line for each thing that the checks could not see."""
-    found = (f for each in only(Checked, events) for f in each.findings if f.name == UNCHECKED)
+    found = (f for f in blame.findings(events) if f.name == UNCHECKED)
     return [printable(blame.sentence(f) + (f" ({f.where})" if f.where else "")) for f in found]
 
 

@@ -1,11 +1,14 @@
-"""What a test comes to."""
+"""The verdict on a test: its outcome, its causes, and the symptoms that make up each cause."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from rankwise._events.causes import CauseFacts
 from rankwise._events.findings import CheckFinding
 from rankwise._events.injection import PlannedFault
 from rankwise._events.reports import Problem
+
+GAP = "rankwise_not_simulated"  # the label of a test that was skipped for what the simulator lacks
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Symptom:
     rank: int
     at: float
     what: str
+    facts: CauseFacts
     detail: str = ""
     problem: Problem | None = None  # the exception, if it was one
     in_teardown: bool = False
@@ -29,9 +33,16 @@ class Symptom:
 class Cause:
     ranks: tuple[int, ...]
     summary: str  # one line that starts with the rank to blame
+    facts: CauseFacts
     detail: str = ""
     symptoms: tuple[Symptom, ...] = ()  # none where the ranks failed together, as in a deadlock
     unfired: PlannedFault | None = None  # the planned fault, if the cause is that it never fired
+    standstill: str = ""  # of a deadlock: who waits for what, to quote beneath a mismatch
+
+    @classmethod
+    def plain(cls, summary: str, detail: str = "", ranks: tuple[int, ...] = ()) -> "Cause":
+        """A cause that has no frames or operations, such as a pass that should have failed."""
+        return cls(ranks, summary, CauseFacts(message=summary), detail)
 
 
 @dataclass(frozen=True)
@@ -45,3 +56,8 @@ class Verdict:
     clipped: frozenset[int] = frozenset()  # ranks whose errors are whole only in their logs
     hazards: tuple[CheckFinding, ...] = ()  # those that are not among the causes
     crashed: bool = False  # a pass so far: planned faults ended the ranks, and new ones must follow
+    gap: str = ""  # what the simulator lacks, if the test was skipped for that
+
+    @classmethod
+    def at_gap(cls, gap: str) -> "Verdict":
+        return cls("skipped", reason=f"not simulated: {gap}", gap=gap)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rankwise._events.waits import Group, Kind
+from rankwise._events.waits import Operation
 from rankwise._events.wire import Record
 
 # Each name, and its cure. An error is never right, so it fails its test.
@@ -40,7 +40,6 @@ HAZARDS = {
 # These hazards prove a wrong result, so they fail their test unless the finding is doubtful.
 PROOFS = ("message-dtype", "buffer-written", "ddp-unreduced", "before-wait", "stream-race")
 CURES = ERRORS | HAZARDS
-_NO_GROUP = Group("", ())
 
 
 @dataclass(frozen=True)
@@ -48,15 +47,15 @@ class CheckFinding(Record):
     name: str
     ranks: tuple[int, ...]  # those to blame
     at: float
-    text: str  # completes a sentence about the first of them
+    text: str  # completes a sentence about the first of them, after the `verb` if there is one
     where: str = ""
     table: str = ""
-    group: Group = _NO_GROUP
+    operations: tuple[Operation, ...] = ()  # the calls that were compared, the odd one first
     absent: tuple[int, ...] = ()  # ranks that have yet to make their call
     raised: tuple[str, ...] = ()  # the backend's errors, which the test may have wanted
     handling: bool = False  # the rank made the call with an exception on its way out
-    kind: Kind = "collective"
     doubtful: bool = False  # a legal program may do the same, so this one is no proof
+    verb: str = ""
 
 
 @dataclass(frozen=True)

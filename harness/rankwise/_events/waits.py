@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rankwise._events.causes import InvolvedOperation
 from rankwise._events.wire import Record
 
 Kind = Literal["collective", "send", "recv", "join", "outside"]
@@ -38,6 +39,11 @@ class Operation(Record):
     serial: int = 0  # its place in its rank's log, if it is there
     where: str = ""
     any_one: bool = False  # one of the ranks that it lacks may be enough
+    backend: str = ""
+    epoch: int = 0  # tells apart the groups that have had this name and these ranks
+
+    def involved(self) -> InvolvedOperation:
+        return InvolvedOperation(self.name, self.group.name, self.number, self.backend, self.epoch)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 import zstandard
 
 from rankwise import _hardware
-from rankwise._formats import labels, schema
+from rankwise._formats import labels, migration, schema
 from rankwise._formats.schema import Failure, Malformed, Manifest
 from rankwise._settings import UsageError
 
@@ -100,11 +100,11 @@ def parse(packed: bytes) -> Bundle:
     except tarfile.TarError:
         raise Malformed("it is not a rankwise bundle: it holds no whole tar archive") from None
     data = _json(files, "bundle.json")
-    schema.check_stamp("bundle", data)
-    manifest, failure = (
-        schema.load(Manifest, data),
-        schema.load(Failure, _json(files, "failure.json")),
-    )
+    version = schema.check_stamp("bundle", data)
+    manifest = schema.load(Manifest, data)
+    failure = schema.load(Failure, _json(files, "failure.json"))
+    if version == 1:
+        failure = migration.failure(failure)
     logs = {name: file.data.decode(errors="replace") for name, file in _in(files, "logs").items()}
     lanes = tuple(replace(lane, log=logs.get(f"rank{lane.rank}.log", "")) for lane in failure.lanes)
     _check(manifest)

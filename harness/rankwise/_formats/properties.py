@@ -1,4 +1,4 @@
-"""The properties of a JUnit suite, which say what its test cases do not."""
+"""The JUnit properties that reports read: those of a whole suite, and a few of a test."""
 
 import dataclasses
 import re
@@ -9,6 +9,9 @@ from rankwise._formats.schema import Origin
 
 DEVICE, SIMULATED, ERROR = "rankwise_device", "rankwise_simulated", "rankwise_error"
 _DESELECTED = "rankwise_deselected"
+BUNDLE, QUARANTINED = "rankwise_bundle", "rankwise_quarantined"
+FRAMES = "rankwise_frames"  # of the cause of a failure in the ranks: "file:line" on each line
+NOT_RUN = "rankwise.notrun"  # the type of the <skipped> of a test that the run never came to
 Pairs = Sequence[tuple[str, str]]
 
 

@@ -3,13 +3,13 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 from time import time  # by name, as a test may mock time.time
 from typing import Any
 
 from rankwise import _secrets
-from rankwise._formats import schema
+from rankwise._formats import migration, schema
 from rankwise._formats.schema import FailedPhase, Header, Malformed, Result, StoredCause
 from rankwise._secrets import known
 from rankwise._settings import UsageError
@@ -141,7 +141,7 @@ def parse(lines: Iterable[bytes]) -> RunRecord:
     number, rest = 1, iter(lines)
     try:
         first = json.loads(next(rest, b""))
-        schema.check_stamp("record", first)
+        version = schema.check_stamp("record", first)
         record = RunRecord(schema.load(Header, first))
         for line in rest:
             number += 1
@@ -150,6 +150,12 @@ def parse(lines: Iterable[bytes]) -> RunRecord:
     except (ValueError, RecursionError) as error:
         why = error if isinstance(error, Malformed) else "it is not JSON"
         raise Malformed(f"line {number}: {why}") from None
+    if version == 1:
+        record.results = list(map(migration.result, record.results))
+        record.errors = list(map(migration.cause, record.errors))
+        record.failed_phases = [
+            replace(each, cause=migration.cause(each.cause)) for each in record.failed_phases
+        ]
     return record
 
 

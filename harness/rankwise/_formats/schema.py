@@ -1,7 +1,8 @@
 """The stored formats, as docs/repro.md describes them.
 
 These names are frozen. A new field needs a default, and readers ignore fields that they do not
-know; any other change needs a new VERSION, and a reader for the old one.
+know. If the default would be wrong for an older file, or for any other change, raise the format's
+version and add a step to `migration.py`.
 """
 
 import dataclasses
@@ -14,7 +15,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
-VERSION = 1
+from rankwise._events.causes import CauseFacts
+
+VERSIONS = {"record": 2, "bundle": 2, "durations": 1}
 NEVER_CALLED = "it was set up but never called"  # the reason of a result that is no true skip
 T = TypeVar("T")
 
@@ -39,6 +42,8 @@ class StoredOperation:
     tag: int = 0
     tensors: str = ""
     where: str = ""
+    backend: str = ""
+    epoch: int = 0  # tells apart the groups that have had this name and these members
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Mark:
     kind: str  # phase, delay, planned, error, finding, exit, or stopped (by rankwise)
     text: str
     seconds: float = 0.0
+    name: str = ""  # an error's class, an exit's code, or a planned fault in a few words
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,11 @@ class StoredCause:
     summary: str
     detail: str = ""
     ranks: tuple[int, ...] = ()
+    facts: CauseFacts = field(default_factory=CauseFacts)
+
+    def clipped(self, clip: Callable[[str], str]) -> "StoredCause":
+        facts = dataclasses.replace(self.facts, message=clip(self.facts.message))
+        return StoredCause(clip(self.summary), clip(self.detail), self.ranks, facts)
 
 
 @dataclass(frozen=True)
@@ -220,20 +231,22 @@ def dump(value: Any) -> dict[str, Any]:
 
 
 def stamp(kind: str) -> dict[str, Any]:
-    return {"format": f"rankwise-{kind}", "version": VERSION}
+    return {"format": f"rankwise-{kind}", "version": VERSIONS[kind]}
 
 
-def check_stamp(kind: str, data: object) -> None:
+def check_stamp(kind: str, data: object) -> int:
+    """The version of the format that `data` has, if this rankwise reads it."""
     if not isinstance(data, dict) or data.get("format") != f"rankwise-{kind}":
         raise Malformed(f"it is not a rankwise {kind}")
     version = data.get("version")
     if type(version) is not int or version < 1:
         raise Malformed(f"its format version is {version!r:.40}, which never existed")
-    if version > VERSION:
+    if version > VERSIONS[kind]:
         raise Malformed(
             f"its format is version {version}, which is newer than this rankwise reads "
-            f"({VERSION}); upgrade rankwise"
+            f"({VERSIONS[kind]}); upgrade rankwise"
         )
+    return version
 
 
 def load(kind: type[T], data: object) -> T:

@@ -5,9 +5,50 @@ from typing import Any
 
 import pytest
 
+from rankwise._diagnosis import stack_text
+from rankwise._events.causes import CauseFacts
+from rankwise._formats import properties, schema
 from rankwise._formats.schema import NEVER_CALLED, StoredCause
 
 PytestReport = pytest.TestReport | pytest.CollectReport
+
+# Attributes of a report. They hold plain data, which xdist can send from a worker.
+_FACTS, _LINES = "rankwise_facts", "rankwise_lines"
+_LISTED = pytest.StashKey[dict[str, dict[str, str]]]()  # by property: each line, and its subject
+
+
+def add_line(item: pytest.Item, name: str, line: str, subject: str = "") -> None:
+    """Add to a property that has a line for each thing. `subject` is for `lines_of`."""
+    listed = item.stash.setdefault(_LISTED, {})
+    lines = listed[name] = {**listed.get(name, {}), line: subject}
+    _set_property(item.user_properties, name, "\n".join(lines))
+
+
+def lines_of(report: object, name: str) -> dict[str, str]:
+    """The lines that `add_line` gave the report's test, each with its subject."""
+    return dict(getattr(report, _LINES, {}).get(name, {}))
+
+
+def complete(report: pytest.TestReport, item: pytest.Item, error: BaseException | None) -> None:
+    """Put on a new report, as data, what its text and properties only say in words."""
+    if listed := item.stash.get(_LISTED, None):
+        setattr(report, _LINES, dict(listed))
+        if report.when == "teardown":  # a repeat of the test starts without lines
+            del item.stash[_LISTED]
+    if facts := getattr(error, _FACTS, None):
+        setattr(report, _FACTS, schema.dump(facts))
+        places = (f"{frame.file}:{frame.line}" for frame in facts.frames if not frame.quoted)
+        label(report, item, properties.FRAMES, "\n".join(places))
+
+
+def label(report: pytest.TestReport, item: pytest.Item, name: str, value: str) -> None:
+    """The item gets the property too, since JUnit takes those of a test's last report."""
+    for pairs in (item.user_properties, report.user_properties):
+        _set_property(pairs, name, value)
+
+
+def _set_property(pairs: list[tuple[str, object]], name: str, value: str) -> None:
+    pairs[:] = [*(pair for pair in pairs if pair[0] != name), (name, value)]
 
 
 def property_of(report: object, name: str) -> Any:
@@ -19,7 +60,12 @@ def cause_of(report: PytestReport) -> StoredCause:
     crash = getattr(report.longrepr, "reprcrash", None)
     # Without a crash line, the cause is the last line of a traceback.
     lines = crash.message.splitlines() if crash else text.splitlines()[-1:]
-    return StoredCause(lines[0].removeprefix("E   ") if lines else "failed", text)
+    summary = lines[0].removeprefix("E   ") if lines else "failed"
+    if hasattr(report, _FACTS):
+        facts = schema.load(CauseFacts, getattr(report, _FACTS))
+    else:  # the failure came from outside the ranks, and the text is pytest's
+        facts = CauseFacts(message=summary, frames=stack_text.of_failure(text))
+    return StoredCause(summary, text, facts=facts)
 
 
 def output_of(report: PytestReport) -> str:

@@ -13,9 +13,7 @@ from rankwise._reports.results import Entry
 
 _MOST = 50  # GitHub shows no more for a job
 _MOST_TEXT = 4000
-_PLACE = re.compile(r'File "([^"\n]+\.py)", line (\d+)|(?<![^\s("\'])([^\s("\':]+\.py):(\d+)')
 _INSTALLED = re.compile(r"(^|/)(lib/python\d[^/]*|(site|dist)-packages|rankwise/_\w+)/")
-_INNERMOST_LAST = re.compile(r"Traceback \(most recent call last\)|^E ", re.MULTILINE)
 
 
 class Checkout:
@@ -61,20 +59,9 @@ class Checkout:
 def place_of(entry: Entry, checkout: Checkout) -> tuple[str, int] | None:
     path, *names = results.pytest_id(entry.test).partition("[")[0].split("::")
     own = checkout.find(path, "") or path
-    cause = entry.failure.causes[0] if entry.failure else None
-    text = (cause.detail or entry.failure.text) if entry.failure and cause else ""
-    text = re.sub(r"(?ms)^(Fallout|Rerun):.*", "", text)
-    if _INNERMOST_LAST.search(text):
-        # Not the lines of the message, which may quote any other place.
-        lines = [line for line in text.splitlines() if re.match(r'[\s|]*File "|\S+\.py:\d+:', line)]
-        places = _PLACE.findall("\n".join(reversed(lines)))
-    else:  # stacks, or a table of who waits where; the blamed rank's come first
-        blamed = cause.ranks[0] if cause and cause.ranks else r"\d+"
-        own_parts = re.findall(rf"(?m)^ *{blamed} .*|^ *rank {blamed}, (?s:.*)", text)
-        places = _PLACE.findall("\n".join([*own_parts, text, entry.note]))
-    for quoted, number, bare, bare_number in places:
-        if file := checkout.find(quoted or bare, own):
-            return file, int(number or bare_number)
+    for frame in entry.failure.causes[0].facts.frames if entry.failure else ():
+        if not frame.quoted and (file := checkout.find(frame.file, own)):
+            return file, frame.line
     return (own, checkout.line_of(own, names)) if own.endswith(".py") else None
 
 

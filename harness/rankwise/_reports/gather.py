@@ -25,7 +25,7 @@ def gather(paths: Collection[Path], history: Path | None = None) -> ResultMatrix
     if found.problems and not found.runs:
         raise UsageError("\n".join(found.problems))
     secrecy.cut_from(found.runs)
-    return ResultMatrix(found.runs, list(found.problems))
+    return ResultMatrix(found.runs, list(found.problems), sum(found.problems.values()))
 
 
 def _numbers_in_order(name: str) -> str:
@@ -46,7 +46,7 @@ class _Gatherer:
 
     def __init__(self) -> None:
         self.runs: list[SuiteRun] = []
-        self.problems: dict[str, None] = {}
+        self.problems: dict[str, bool] = {}  # and whether each left its file unreadable
         self._bundles: dict[str, Path] = {}
         self._seen: set[Path] = set()
 
@@ -58,7 +58,7 @@ class _Gatherer:
             raise UsageError(f"there is no {path}; run some tests first, or name their results")
         elif not self._file(path):
             why = "it is not a run record, a JUnit XML file or a bundle"
-            self.problems[f"cannot read {path}: {why}"] = None
+            self.problems[f"cannot read {path}: {why}"] = True
         bazel_logs.place_builds(self.runs)
 
     def restart_in(self, history: Path) -> None:
@@ -109,9 +109,9 @@ class _Gatherer:
             elif self._is_new(path):
                 self.runs += junit.runs_of_pytest(path)
         except UsageError as error:
-            self.problems[str(error)] = None
+            self.problems[str(error)] = True
         except (schema.Malformed, OSError) as error:
-            self.problems[f"cannot read {path}: {error}"] = None
+            self.problems[f"cannot read {path}: {error}"] = True
         return True
 
     def _record(self, path: Path) -> None:
@@ -120,7 +120,7 @@ class _Gatherer:
             self.runs += record_conversion.runs_of(record, path)
             if record.exit_code is None:
                 why = "its run was killed or still goes on, or the file was cut short"
-                self.problems[f"{path} ends after {len(record.results)} results: {why}"] = None
+                self.problems[f"{path} ends after {len(record.results)} results: {why}"] = False
 
     def _drop_bundles_of_runs(self) -> None:
         for run in self.runs if self._bundles else ():
@@ -134,7 +134,7 @@ class _Gatherer:
             try:
                 self.runs.append(_run_of_bundle(path))
             except UsageError as error:
-                self.problems[str(error)] = None
+                self.problems[str(error)] = True
 
 
 def _run_of_bundle(path: Path) -> SuiteRun:

@@ -92,8 +92,8 @@ class History:
         return f"{len(self.failures)} of {len(self.trials)} runs ({100 * self.rate:.3g}%)"
 
     @cached_property
-    def _suspect(self) -> tuple[str, list[Observation]]:
-        """What all the failures have in common, if anything, and the trials that share it."""
+    def _suspect(self) -> tuple[str, str, list[Observation]]:
+        """The aspect and value that all the failures share, if any, and the trials with it."""
         aspects: dict[str, Callable[[Origin], str]] = {
             "worker": lambda origin: origin.worker,
             "torch": lambda origin: origin.torch and origin.torch_in_words,
@@ -104,17 +104,21 @@ class History:
             # A worker that sat out the later runs is still there, but a torch has been replaced.
             if value := _to_blame(values, failed, is_lasting=aspect == "worker"):
                 sharing = [t for t, each in zip(self.trials, values, strict=True) if each == value]
-                return f"{aspect} {value}", sharing
-        return "", self.trials
+                return aspect, value, sharing
+        return "", "", self.trials
 
     @property
     def only_on(self) -> str:
-        return self._suspect[0]
+        return " ".join(self._suspect[:2]).strip()
+
+    @property
+    def blames_a_worker(self) -> bool:
+        return self._suspect[0] == "worker"
 
     @cached_property
     def state(self) -> str:
         """Where one worker is to blame, the passes on others say nothing."""
-        trials = self._suspect[1]
+        trials = self._suspect[2]
         if _is_flaky(trials):
             return FLAKY
         if not trials[-1].failed:
@@ -129,11 +133,11 @@ class History:
 
     @cached_property
     def first_bad(self) -> Observation:
-        return self.failures[0] if self.state == FLAKY else self._onset(self._suspect[1])
+        return self.failures[0] if self.state == FLAKY else self._onset(self._suspect[2])
 
     @cached_property
     def last_good(self) -> Observation | None:
-        earlier = itertools.takewhile(lambda trial: trial is not self.first_bad, self._suspect[1])
+        earlier = itertools.takewhile(lambda trial: trial is not self.first_bad, self._suspect[2])
         return next((trial for trial in reversed(list(earlier)) if not trial.failed), None)
 
     @property

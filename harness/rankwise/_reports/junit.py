@@ -9,7 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from rankwise._formats import archive, properties
+from rankwise._diagnosis import stack_text
+from rankwise._events.causes import CauseFacts
+from rankwise._formats import archive, migration, properties
 from rankwise._formats.schema import Failure, Malformed, Origin, StoredCause
 from rankwise._reports import results
 from rankwise._reports.results import Entry, SuiteRun
@@ -93,12 +95,13 @@ def _entry(case: ElementTree.Element, suite_output: str, path: Path, origin: Ori
     problem = next((child for child in case if child.tag in ("failure", "error")), None)
     skip, failure = case.find("skipped"), None
     if problem is not None:
-        failure = _failure(problem, case.findtext("system-out", ""), suite_output)
+        failure = _failure(problem, case.findtext("system-out", ""), suite_output, said)
         status, note = results.FAILED, failure.causes[0].summary
     elif skip is not None:
         outcome = "xfailed" if skip.get("type") == "pytest.xfail" else "skipped"
         status, note = results.classify(outcome, skip.get("message", ""), said)
-        status = results.NOT_RUN if note.startswith("not run:") else status
+        if skip.get("type") == properties.NOT_RUN or migration.was_never_started(note):
+            status = results.NOT_RUN
     elif case.get("status") == "notrun" or not test:  # pytest's mark of an interrupted test
         status, note = results.NOT_RUN, ""
     else:
@@ -108,16 +111,23 @@ def _entry(case: ElementTree.Element, suite_output: str, path: Path, origin: Ori
     with contextlib.suppress(ValueError):
         if 0 <= (seconds := float(case.get("time", ""))) < 1e12:
             entry = replace(entry, seconds=seconds)
-    bundle = said.get("rankwise_bundle")
+    bundle = said.get(properties.BUNDLE)
     return _with_bundle(entry, Path(bundle), path) if bundle else entry
 
 
-def _failure(problem: ElementTree.Element, output: str, suite_output: str) -> Failure:
+def _failure(
+    problem: ElementTree.Element, output: str, suite_output: str, said: dict[str, str]
+) -> Failure:
     message = problem.get("message", "").partition("\n")[0] or problem.tag
     if suite_output.lstrip().startswith(_BY_BAZEL):
         output = suite_output.rpartition("-" * 77 + "\n")[2]
         message += "".join(f": {line}" for line in output.strip().splitlines()[-1:])
-    return Failure((StoredCause(message),), "\n\n".join(filter(None, (problem.text, output))))
+    text = "\n\n".join(filter(None, (problem.text, output)))
+    if properties.FRAMES in said:
+        facts = CauseFacts(frames=stack_text.at(*said[properties.FRAMES].splitlines()))
+    else:  # JUnit has no version, so this is an older rankwise's text or another program's
+        facts = migration.facts_in(message, problem.text or output)
+    return Failure((StoredCause(message, facts=facts),), text)
 
 
 def _with_bundle(entry: Entry, named: Path, xml: Path) -> Entry:

@@ -42,7 +42,7 @@ def duration(seconds: float) -> str:
 
 def _call(rank: int, op: StoredOperation) -> LoggedCall:
     kind: Any = op.kind
-    signature = Signature(kind, op.name, op.group, op.members, peer=op.peer)
+    signature = Signature(kind, op.name, op.group, op.members, op.backend, op.epoch, op.peer)
     return LoggedCall(rank, signature, op.number, op.tag, op.issued)
 
 
@@ -65,7 +65,7 @@ def waits(failure: Failure) -> Iterator[TimedWait]:
 def _raised_from(lane: RankTimeline, op: StoredOperation, done: float) -> bool:
     following = min((o.issued for o in lane.operations if o.issued > done), default=math.inf)
     errors = [mark for mark in lane.marks if mark.kind == "error" and done <= mark.at <= following]
-    return any(mark.text.startswith(("RuntimeError", "Dist")) for mark in errors)
+    return any(mark.name.startswith(("RuntimeError", "Dist")) for mark in errors)
 
 
 def _explain(

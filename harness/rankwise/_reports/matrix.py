@@ -35,7 +35,7 @@ class Cell:
         found: list[SuiteRun] = []
         whole = None
         for run in reversed(self.runs):
-            if whole and not _same_code(whole, run):
+            if whole and not history.same_code(whole.origin, run.origin):
                 break
             found.append(run)
             if not (whole or run.deselected or run.is_extract):
@@ -65,7 +65,7 @@ class Cell:
             return 0
         left_out = set(runs[0].deselected)
         for run in runs[1:]:
-            if _same_code(run, runs[0]):
+            if history.same_code(run.origin, runs[0].origin):
                 left_out -= {entry.test for entry in run.entries} if run.deselected else left_out
         return len(left_out)
 
@@ -98,10 +98,6 @@ def _is_a_run(run: SuiteRun) -> bool:
     return not run.is_bundle
 
 
-def _same_code(one: SuiteRun, other: SuiteRun) -> bool:
-    return history.same_code(one.origin, other.origin)
-
-
 class WorkerRecord(NamedTuple):
     name: str
     results: int
@@ -110,8 +106,11 @@ class WorkerRecord(NamedTuple):
 
 
 class ResultMatrix:
-    def __init__(self, runs: Iterable[SuiteRun], problems: Sequence[str] = ()) -> None:
+    def __init__(
+        self, runs: Iterable[SuiteRun], problems: Sequence[str] = (), unreadable: int = 0
+    ) -> None:
         self.problems = problems  # what is wrong with the files themselves
+        self._unreadable = unreadable  # how many of those could not be read at all
         self._cells: dict[tuple[str, str], Cell] = {}
         ordered = sorted(runs, key=lambda run: run.when)
         for run in ordered:
@@ -135,13 +134,16 @@ class ResultMatrix:
     @property
     def hardware(self) -> list[str]:
         """The columns: every known kind, and after it its other builds and its simulation."""
-        used = {column for _, column in self._cells}
+        used = {cell.hardware: cell.latest for cell in self.cells}
         columns = []
         for kind in _hardware.names():
-            own = sorted(column for column in used if column.partition(" ")[0] == kind)
-            own.sort(key=lambda column: "(simulated)" in column)
-            columns += own if own and "(simulated)" not in own[0] else [kind, *own]
-        return [*columns, *sorted(used.difference(columns))]
+            own = sorted(
+                (run.simulated, name) for name, run in used.items() if run.hardware == kind
+            )
+            if all(simulated for simulated, _ in own):
+                columns.append(kind)
+            columns += [name for _, name in own]
+        return [*columns, *sorted(used.keys() - columns)]
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -157,15 +159,21 @@ class ResultMatrix:
         }
 
     @cached_property
-    def counts(self) -> dict[str, int]:
-        """The totals, with simulated results apart."""
-        totals = {}
+    def totals(self) -> list[tuple[str, str, int]]:
+        """Each status that occurs, with its label and its count. Simulated results are apart."""
+        totals = []
         for simulated, suffix in ((False, ""), (True, " (simulated)")):
             cells = [cell for cell in self.cells if cell.latest.simulated == simulated]
             for status in (*results.STATUSES, results.DESELECTED):
-                totals[status + suffix] = sum(cell.counts.get(status, 0) for cell in cells)
-        totals["unreadable"] = sum(each.startswith("cannot ") for each in self.problems)
-        return {status: number for status, number in totals.items() if number}
+                totals.append(
+                    (status, status + suffix, sum(c.counts.get(status, 0) for c in cells))
+                )
+        totals.append(("unreadable", "unreadable", self._unreadable))
+        return [total for total in totals if total[2]]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {label: number for _, label, number in self.totals}
 
     def having(self, *statuses: str) -> list[tuple[Cell, Entry]]:
         return [

@@ -35,7 +35,7 @@ def render(found: ResultMatrix, proposals: str = "") -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"clip": _clip, "shell": shlex.quote, "in_words": results.in_words}
-    environment.filters["css"] = lambda status: status.partition(" (")[0].lower().replace(" ", "-")
+    environment.filters["css"] = lambda status: status.lower().replace(" ", "-")
     environment.filters["time"] = history.time_in_words
     failures = found.having(results.FAILED, results.FLAKY)
     failure_ids = {id(entry): n for n, (_, entry) in enumerate(failures)}

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rankwise._formats import archive, run_record, schema
-from rankwise._formats.schema import Header, Origin, Result
+from rankwise._formats import archive, properties, run_record, schema
+from rankwise._formats.schema import Failure, Header, Origin, Result
 from rankwise._reports import results
 from rankwise._reports.results import THE_RUN, Entry, SuiteRun
 
-_BUNDLE = "rankwise_bundle"
 _OUTCOMES = {
     results.FAILED: "failed",
     results.SKIPPED: "skipped",
@@ -50,7 +49,7 @@ def _entries(
         status, note = results.classify(result.outcome, result.reason, result.properties)
         if status == results.FAILED and result.failure:
             note = result.failure.causes[0].summary
-        if bundle := result.properties.get(_BUNDLE, ""):
+        if bundle := result.properties.get(properties.BUNDLE, ""):
             bundle = os.path.join(folder, bundle)
         own = result.origin or origin
         entry = Entry(result.test, status, result.seconds, note, result.failure, bundle, own)
@@ -59,7 +58,8 @@ def _entries(
     failed = {each.test: each.cause for each in reversed(record.failed_phases)}
     for test in record.selected:
         if test in failed and test not in reported:
-            yield hardware, results.broken(test, origin, failed[test].summary, failed[test].detail)
+            note, failure = failed[test].summary, Failure((failed[test],), failed[test].detail)
+            yield hardware, Entry(test, results.FAILED, 0.0, note, failure, origin=origin)
         elif test not in reported:
             note = "the run ended before its result"
             yield hardware, Entry(test, results.NOT_RUN, note=note, origin=origin)
@@ -116,11 +116,13 @@ def _write(run: SuiteRun, path: Path) -> None:
 
 def _result(entry: Entry, run: SuiteRun, folder: Path) -> Result:
     said = {results.MARKS[entry.status]: entry.note} if entry.status in results.MARKS else {}
+    if entry.status == results.QUARANTINED:
+        said[properties.QUARANTINED] = entry.note
     if entry.bundle:  # Bazel's next run would remove it
         bundle = archive.read(Path(entry.bundle))
         manifest = replace(bundle.manifest, commit=bundle.manifest.commit or entry.origin.commit)
         copy = archive.write(replace(bundle, manifest=manifest), folder / "bundles")
-        said[_BUNDLE] = str(copy.relative_to(folder))
+        said[properties.BUNDLE] = str(copy.relative_to(folder))
     outcome = _OUTCOMES.get(entry.status, "passed")
     origin = None if entry.origin == run.origin else entry.origin
     return Result(

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
+from rankwise._diagnosis import stack_text
+from rankwise._events.causes import CauseFacts
+from rankwise._formats import properties
 from rankwise._formats.schema import Failure, Origin, StoredCause, hardware_name
 
 # From the worst to the best. These are also the words that a report shows.
@@ -73,21 +76,22 @@ def dotted(test: str) -> str:
     return name.replace(".py::", ".").replace("::", ".").replace("/", ".") + bracket + parameters
 
 
-def broken(name: str, origin: Origin, summary: str, text: str = "") -> Entry:
+def broken(name: str, origin: Origin, summary: str, log: str = "") -> Entry:
     """A failure of the run itself, which no test reported."""
-    failure = Failure((StoredCause(summary),), text)
+    facts = CauseFacts(frames=stack_text.of_failure(log))
+    failure = Failure((StoredCause(summary, facts=facts),), log)
     return Entry(name, FAILED, note=summary, failure=failure, origin=origin)
 
 
-def classify(outcome: str, reason: str, properties: Mapping[str, str]) -> tuple[str, str]:
-    """The status and note for one of a run record's outcomes. An unknown one is not green."""
+def classify(outcome: str, reason: str, said: Mapping[str, str]) -> tuple[str, str]:
+    """The status and note for an outcome and its properties. An unknown outcome is not green."""
     if outcome == "skipped":
-        return (QUARANTINED if reason.startswith("quarantined") else SKIPPED), reason
+        return (QUARANTINED if properties.QUARANTINED in said else SKIPPED), reason
     if outcome == "xfailed":
         return XFAILED, reason
     if outcome != "passed":
         return FAILED, reason
-    notes = {status: properties[name] for status, name in MARKS.items() if name in properties}
+    notes = {status: said[name] for status, name in MARKS.items() if name in said}
     return next(iter(notes), PASSED), "\n".join(notes.values())
 
 

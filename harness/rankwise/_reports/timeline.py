@@ -132,10 +132,10 @@ def _track(lane: RankTimeline, y: int, blamed: bool, axis: _Axis, begin: float) 
                 axis.shape("delay", mark.at, mark.at + mark.seconds, mark.text, "delay")
             )
         elif mark.kind == "planned" and mark.at >= begin:
-            label = words.first_line(mark.text.partition(":")[0], 48)
+            label = words.first_line(mark.name, 48)
             track.marks.append(Shape("planned", axis(mark.at), 0, mark.text, label))
         elif mark.kind not in ("phase", "delay") and mark.at >= begin:
-            calm = mark.kind == "stopped" or mark.text == words.ending(0)
+            calm = mark.kind == "stopped" or (mark.kind, mark.name) == ("exit", "0")
             kind = "end" if calm else "fault" if blamed or mark.kind == "finding" else "fallout"
             label = words.first_line(mark.text, 48) if kind == "fault" and not track.marks else ""
             track.marks.append(Shape(kind, axis(mark.at), 0, mark.text, label))

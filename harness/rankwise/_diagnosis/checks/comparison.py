@@ -1,4 +1,8 @@
-"""How the calls of one match disagree, and which rank is the odd one."""
+"""How the calls of one match disagree, and which rank is the odd one.
+
+This is the one place that diagnoses a mismatch. The MPI and simulated backends only refuse to move
+data that does not fit, and their errors become evidence beneath the finding that is made here.
+"""
 
 import math
 import re
@@ -230,7 +234,7 @@ def table(calls: Calls, absent: Sequence[int] = ()) -> str:
 def finding(difference: Difference, match: Match) -> CheckFinding:
     name, (odd, *_), how, doubtful = difference
     site = odd.signature.site
-    text = f"calls {odd.located()}"
+    text = odd.located()
     if site.handling:
         text += f" on its way out with {site.handling}"
     text += how
@@ -244,10 +248,10 @@ def finding(difference: Difference, match: Match) -> CheckFinding:
         text,
         site.line,
         table(match.calls, match.absent),
-        odd.group,
+        tuple(call.operation for call in dict.fromkeys((odd, *match.calls))),
         match.absent,
         tuple(dict.fromkeys(call.error for call in match.calls if call.error)),
         bool(site.handling),
-        odd.signature.kind,
         doubtful,
+        verb="calls",
     )

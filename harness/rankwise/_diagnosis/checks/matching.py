@@ -34,9 +34,14 @@ class LoggedCall:
         peer = self.signature.peer
         return (self.rank, peer) if self.signature.kind == "send" else (peer, self.rank)
 
+    @property
+    def operation(self) -> Operation:
+        own = self.signature
+        known = own.kind, own.name, self.group, self.number, own.peer, self.tag
+        return Operation(*known, backend=own.backend, epoch=own.epoch)
+
     def __str__(self) -> str:
-        kind, name, peer = self.signature.kind, self.signature.name, self.signature.peer
-        return describe(Operation(kind, name, self.group, self.number, peer, self.tag))
+        return describe(self.operation)
 
     def located(self) -> str:
         site = self.signature.site

@@ -205,6 +205,7 @@ class Numbering:
             peer=None if peer is None else self._rank(world, peer),
             lacks=None if lacks is None else tuple(needed),
             any_one=any_one,
+            epoch=operation.epoch + world.serial * _EPOCHS,
         )
 
     def oldest_unfilled(self) -> str:

@@ -16,7 +16,7 @@ from rankwise._bundles import capture, opened, sources
 from rankwise._formats import archive, schema
 from rankwise._formats.schema import Failure
 from rankwise._plugin.keys import BUNDLE, BUNDLING, FINDINGS, SCHEDULE
-from rankwise._plugin.outcomes import PytestReport, cause_of, output_of
+from rankwise._plugin.outcomes import PytestReport, cause_of, label, output_of
 
 if TYPE_CHECKING:
     from rankwise._bundles.evidence import Evidence, EvidenceCollector
@@ -86,8 +86,7 @@ class BundleWriter:
             failure = self._failure(report, evidence)
             if not self._bundled and (path := self._bundle(item, report, failure, evidence)):
                 self._bundled = True
-                for properties in (item.user_properties, report.user_properties):
-                    properties[:] = [*(p for p in properties if p[0] != BUNDLE), (BUNDLE, path)]
+                label(report, item, BUNDLE, path)
             self._earlier = self._earlier or failure
         if self._for_record and (failure or report.when == "call"):
             _attach(report, failure or self._earlier, evidence.device if evidence else None)

@@ -40,8 +40,7 @@ class RunRecorder(ResultListener):
             self._writer.error(message)
 
     def _cause(self, report: PytestReport) -> StoredCause:
-        cause = outcomes.cause_of(report)
-        return StoredCause(self._clip(cause.summary), self._clip(cause.detail))
+        return outcomes.cause_of(report).clipped(self._clip)
 
     def on_failure(self, report: PytestReport) -> None:
         output = self._clip(outcomes.output_of(report))

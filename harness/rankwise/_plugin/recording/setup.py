@@ -2,13 +2,14 @@
 
 import functools
 import os
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from rankwise import _settings
-from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, SIMULATED
+from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, SIMULATED
 from rankwise._plugin.recording.deselection import Deselection
 from rankwise._settings import UsageError
 
@@ -91,6 +92,18 @@ def pytest_collection(session: pytest.Session) -> None:
     name = _settings.variable("record")
     if (value := os.environ.pop(name, None)) is not None:
         session.config.add_cleanup(lambda: os.environ.update({name: value}))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if RUNNER in item.config.stash:
+        from rankwise._plugin import outcomes
+
+        outcomes.complete(report, item, call.excinfo.value if call.excinfo else None)
+    return report
 
 
 def _simulation() -> list[str]:

@@ -7,12 +7,11 @@ from typing import Any
 import pytest
 
 from rankwise._diagnosis.text import printable
+from rankwise._diagnosis.verdict import GAP
 from rankwise._formats.schema import NEVER_CALLED
 from rankwise._plugin import outcomes
-from rankwise._plugin.keys import ERRORS
+from rankwise._plugin.keys import ERRORS, QUARANTINED
 from rankwise._plugin.outcomes import PytestReport, ResultListener
-
-_NOT_SIMULATED = "not simulated: "
 
 
 def _by_reason(reasons: Iterable[str]) -> list[str]:
@@ -27,17 +26,24 @@ class SkipCounter(ResultListener):
         super().__init__()
         self._budget = budget
         self._reasons: dict[str, str] = {}  # by test, so that a repeated one counts once
+        self._gaps: set[str] = set()  # the reasons that stand for what the simulator lacks
         self._complaint = ""
 
     def on_result(self, reports: Sequence[PytestReport]) -> None:
-        outcome, reason = outcomes.outcome_of(outcomes.deciding(reports))
-        if outcome == "skipped" and reason != NEVER_CALLED:
-            self._reasons[reports[0].nodeid] = reason
+        report = outcomes.deciding(reports)
+        outcome, reason = outcomes.outcome_of(report)
+        if outcome != "skipped" or reason == NEVER_CALLED:
+            return
+        if not outcomes.property_of(report, QUARANTINED):
+            self._reasons[report.nodeid] = reason
+        # A fixture's skip comes to all of its tests, but only the first of them has the label.
+        if outcomes.property_of(report, GAP):
+            self._gaps.add(reason)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         """As a wrapper, it comes before the plugins that store the run's result."""
-        counted = [each for each in self._reasons.values() if not each.startswith("quarantined (")]
+        counted = list(self._reasons.values())
         if self._budget is not None and len(counted) > self._budget:
             self._complaint = (
                 f"too many tests skipped: {len(counted)}, and max_skips is {self._budget}. "
@@ -49,7 +55,7 @@ class SkipCounter(ResultListener):
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if lacking := [each for each in self._reasons.values() if each.startswith(_NOT_SIMULATED)]:
+        if lacking := [each for each in self._reasons.values() if each in self._gaps]:
             terminalreporter.section(f"{len(lacking)} skipped as not simulated", yellow=True)
             for line in _by_reason(lacking):
                 terminalreporter.line(printable(line))

@@ -6,29 +6,22 @@ from typing import Any
 import pytest
 
 from rankwise import _settings
-from rankwise._events.layout import NODES
+from rankwise._events.layout import BARE_NODES, NODES
 from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, UNCHECKED
-
-
-def _property(report: object, name: str) -> str | None:
-    return dict(getattr(report, "user_properties", ())).get(name)
+from rankwise._plugin.outcomes import lines_of, property_of
 
 
 def _leak(report: object) -> str | None:
-    return _property(report, LEAK) if getattr(report, "when", None) == "call" else None
-
-
-def _is_bare(label: str) -> bool:
-    return label.endswith("without namespaces")
+    return property_of(report, LEAK) if getattr(report, "when", None) == "call" else None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, Any] | None:
     if report.passed and _leak(report):
         return "passed", "L", ("PASSED (LEAK)", {"yellow": True})
-    if report.passed and report.when == "call" and _property(report, UNCHECKED):
+    if report.passed and report.when == "call" and property_of(report, UNCHECKED):
         return "passed", "u", ("PASSED (NOT CHECKED)", {"yellow": True})
-    if report.passed and report.when == "call" and _is_bare(_property(report, NODES) or ""):
+    if report.passed and report.when == "call" and property_of(report, BARE_NODES):
         return "passed", "n", ("PASSED (NO NAMESPACES)", {"yellow": True})
     return None
 
@@ -55,9 +48,8 @@ def _adoption(terminal: Any, reports: list[Any]) -> None:
 
 
 def _nodes(terminal: Any, reports: list[Any]) -> None:
-    labelled = _labelled(reports, NODES)
-    if count := len({test for test, _ in labelled}):
-        bare = any(_is_bare(label) for _, label in labelled)
+    if count := len({test for test, _ in _labelled(reports, NODES)}):
+        bare = _labelled(reports, BARE_NODES)
         terminal.line(
             f"rankwise: simulated nodes in {count} test{'' if count == 1 else 's'}"
             + (", without namespaces: they shared one host name and network" if bare else ""),
@@ -79,15 +71,15 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
         _adoption(terminalreporter, reports)
     _nodes(terminalreporter, reports)
     hazards: dict[str, str] = {}
-    for test, lines in _labelled(reports, HAZARD):
-        for what in lines.splitlines():
-            hazards.setdefault(what.partition(": ")[0], f"HAZARD {what} ({test})")
+    for report in reports:
+        for line, subject in lines_of(report, HAZARD).items():
+            hazards.setdefault(subject, f"HAZARD {line} ({report.nodeid})")
     title = "hazards, which --rankwise-checks=strict fails"
     _section(terminalreporter, title, list(hazards.values()))
     unchecked = dict.fromkeys(
-        f"NOT CHECKED {test}: {what}"
-        for test, lines in _labelled(reports, UNCHECKED)
-        for what in lines.splitlines()
+        f"NOT CHECKED {report.nodeid}: {line}"
+        for report in reports
+        for line in lines_of(report, UNCHECKED)
     )
     _section(terminalreporter, "what rankwise could not check", list(unchecked))
     leaks = [f"LEAK {report.nodeid}: {left}" for report in reports if (left := _leak(report))]

@@ -173,6 +173,7 @@ class DeviceGroup(Served):
             volume=step.volume if len(call.steps) == 1 else 0,
             timeout=self._limit(),
             where=operation_log.locate().line,
+            backend=self.name,
         )
 
     def _limit(self) -> float:
