@@ -83,6 +83,8 @@ class Numbering:
             if world.settled and seat.address is not None:
                 filling.insert(0, world)
             world.settled = False
+            if len(filling) > 1 and all(map(self._is_being_joined, filling)):
+                yield from self._seat_again(at, filling, seat)
             return
         free = (w for w in filling if seat.number not in w.seats and rank not in w.seats.values())
         found = next(free, None)
@@ -97,6 +99,21 @@ class Numbering:
         found.seats[seat.number] = rank
         if seat.address is None or len(found.seats) == min(found.size, self._size):
             yield from self._settle(found)
+
+    def _is_being_joined(self, world: _World) -> bool:
+        """Whether its ranks have made no call in it, and have not gone on to another."""
+        current = (self._worlds.get((rank, "")) for rank in world.seats.values())
+        return not world.held and all(each is world for each in current)
+
+    def _seat_again(self, at: float, filling: list[_World], left: Seat) -> Iterator[Entry]:
+        """Ranks that a failed claim to a seat kept in separate worlds may belong in one.
+
+        Left apart, neither world would ever fill, and none of their calls would be compared.
+        """
+        seated = [pair for world in filling for pair in world.seats.items()]
+        filling.clear()
+        for number, rank in seated:
+            yield from self._seat(at, rank, Seat("", left.address, left.size, number))
 
     def _settle(self, world: _World) -> Iterator[Entry]:
         world.settled = True
