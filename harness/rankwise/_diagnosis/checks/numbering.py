@@ -22,7 +22,9 @@ _ISSUE, _CLOSE, _SEAT = map(int, (Moment.ISSUE, Moment.CLOSE, Moment.SEAT))
 
 
 @dataclass(eq=False)
-class _World:
+class _Seating:
+    """One world, and the ranks that have taken its seats."""
+
     serial: int
     name: str  # of its one group, if it was made by hand
     size: int
@@ -37,13 +39,13 @@ class Numbering:
     def __init__(self, size: int) -> None:
         self._size = size
         self._serials = itertools.count(1)
-        self._filling: defaultdict[tuple[str | None, int], list[_World]] = defaultdict(list)
-        self._worlds: dict[tuple[int, str], _World] = {}  # by rank, and by its name for the world
-        self._holding: dict[tuple[int, int], _World] = {}  # by rank and serial
+        self._filling: defaultdict[tuple[str | None, int], list[_Seating]] = defaultdict(list)
+        self._worlds: dict[tuple[int, str], _Seating] = {}  # by rank, and by its name for the world
+        self._holding: dict[tuple[int, int], _Seating] = {}  # by rank and serial
         # The latest seats: when each was taken, by whom, its name for the world, and the world.
-        self._past: deque[tuple[float, int, str, _World]] = deque(maxlen=64 * size)
+        self._past: deque[tuple[float, int, str, _Seating]] = deque(maxlen=64 * size)
 
-    def _world_of(self, rank: int, group: str) -> _World | None:
+    def _world_of(self, rank: int, group: str) -> _Seating | None:
         return self._worlds.get((rank, group)) or self._worlds.get((rank, ""))
 
     def translate(self, entries: Iterable[Entry]) -> Iterator[Entry]:
@@ -91,7 +93,7 @@ class Numbering:
         if found is None:
             serial = next(self._serials)
             kind = seat.group.partition("#")[0]
-            found = _World(serial, kind and f"{kind}#{serial}", seat.size)
+            found = _Seating(serial, kind and f"{kind}#{serial}", seat.size)
             if seat.address is not None:
                 filling.append(found)
         self._worlds[rank, seat.group] = found
@@ -100,12 +102,12 @@ class Numbering:
         if seat.address is None or len(found.seats) == min(found.size, self._size):
             yield from self._settle(found)
 
-    def _is_being_joined(self, world: _World) -> bool:
+    def _is_being_joined(self, world: _Seating) -> bool:
         """Whether its ranks have made no call in it, and have not gone on to another."""
         current = (self._worlds.get((rank, "")) for rank in world.seats.values())
         return not world.held and all(each is world for each in current)
 
-    def _seat_again(self, at: float, filling: list[_World], left: Seat) -> Iterator[Entry]:
+    def _seat_again(self, at: float, filling: list[_Seating], left: Seat) -> Iterator[Entry]:
         """Ranks that a failed claim to a seat kept in separate worlds may belong in one.
 
         Left apart, neither world would ever fill, and none of their calls would be compared.
@@ -115,7 +117,7 @@ class Numbering:
         for number, rank in seated:
             yield from self._seat(at, rank, Seat("", left.address, left.size, number))
 
-    def _settle(self, world: _World) -> Iterator[Entry]:
+    def _settle(self, world: _Seating) -> Iterator[Entry]:
         world.settled = True
         for key, filling in list(self._filling.items()):
             if world in filling:
@@ -141,7 +143,7 @@ class Numbering:
     def in_hindsight(self, rank: int, entries: Iterable[Entry]) -> Iterator[Entry]:
         """Entries of one rank that have been read already, translated again for its timeline."""
         seats = deque(each for each in self._past if each[1] == rank)
-        worlds: dict[str, _World] = {}
+        worlds: dict[str, _Seating] = {}
         source = None
         for entry in entries:
             while seats and seats[0][0] <= entry[0]:
@@ -154,16 +156,16 @@ class Numbering:
                 entry = (*entry[:5], self._rank(source, entry[5]), None)
             yield entry
 
-    def _rank(self, world: _World, number: int) -> int:
+    def _rank(self, world: _Seating, number: int) -> int:
         """An empty seat gets a number that no rank has, unless its own rank may yet take it."""
         if number in world.seats:
             return world.seats[number]
         return self._size + number if world.settled or number in world.seats.values() else number
 
-    def _group(self, world: _World, name: str, ranks: Iterable[int]) -> Group:
+    def _group(self, world: _Seating, name: str, ranks: Iterable[int]) -> Group:
         return Group(world.name or name, tuple(self._rank(world, each) for each in ranks))
 
-    def _entry(self, world: _World, entry: Entry) -> Entry:
+    def _entry(self, world: _Seating, entry: Entry) -> Entry:
         data: Any = entry[6]
         if entry[2] == _ISSUE:
             if (known := world.translated.get(id(data))) is None:
@@ -176,7 +178,7 @@ class Numbering:
             data = group.name, group.ranks, data[2], data[3] + world.serial * _EPOCHS
         return (*entry[:6], data)
 
-    def _signature(self, world: _World, signature: Signature) -> Signature:
+    def _signature(self, world: _Seating, signature: Signature) -> Signature:
         group = self._group(world, signature.group, signature.ranks)
         return signature._replace(
             group=group.name,
@@ -192,7 +194,7 @@ class Numbering:
         world = next(own, None) or self._worlds.get((rank, ""))
         return self._rank(world, number) if world else number
 
-    def _could_fill(self, world: _World, numbers: Collection[int]) -> tuple[list[int], bool]:
+    def _could_fill(self, world: _Seating, numbers: Collection[int]) -> tuple[list[int], bool]:
         """The ranks that those seats need, and whether any one of them may be enough."""
         seated = [world.seats[each] for each in numbers if each in world.seats]
         empty = len(numbers) - len(seated)
