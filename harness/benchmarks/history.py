@@ -9,7 +9,7 @@ import tempfile
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
-from rankwise._formats import runlog
+from rankwise._formats import run_record
 from rankwise._formats.schema import Failure, Header, Result, StoredCause
 
 _TESTS = [f"tests/test_{n // 50}.py::TestIt::test_{n}" for n in range(2000)]
@@ -28,8 +28,8 @@ def generate(folder: Path, runs: int) -> None:
             _FLAKE: number % 7 == 3,
             _BAD_WORKER: worker == "w1",
         }
-        descriptor = runlog.create(folder / f"night-{number}.jsonl")
-        writer = runlog.RecordWriter(descriptor, header)
+        descriptor = run_record.create(folder / f"night-{number}.jsonl")
+        writer = run_record.RecordWriter(descriptor, header)
         writer.select(_TESTS)
         for test in _TESTS:
             writer.start(test)

@@ -10,9 +10,9 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from harness.tests import driver
-from rankwise._formats import archive, runlog
+from rankwise._formats import archive, run_record
 from rankwise._rank.tracing import calls, operators
-from rankwise._reports import junit, recorded, results
+from rankwise._reports import junit, record_conversion, results
 
 VERDICTS = driver.stated_verdicts("backends.py")
 
@@ -48,7 +48,7 @@ def test_what_was_not_checked_is_no_plain_pass_anywhere(run, folder):
     assert re.search(rf"^NOT CHECKED backends.py::{name}.*{words}", run.output, re.M)
     record = folder / "run.jsonl"
     for runs in (
-        recorded.runs_of(runlog.read(record), record),
+        record_conversion.runs_of(run_record.read(record), record),
         junit.runs_of_pytest(folder / "report.xml"),
     ):
         (entry,) = (each for suite in runs for each in suite.entries if name in each.test)

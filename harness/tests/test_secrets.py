@@ -18,7 +18,7 @@ from record_commands import project, rankwise, write_record
 
 from rankwise import _secrets
 from rankwise._flakes.quarantine import read as read_quarantine
-from rankwise._formats import archive, runlog
+from rankwise._formats import archive, run_record
 from rankwise._formats.schema import StoredCause
 from rankwise._frontends import rerun
 from rankwise._secrets import known, search
@@ -116,7 +116,7 @@ def test_no_file_of_a_run_holds_a_secret(ran):
 
 
 def test_tests_stay_apart_and_ordinary_values_stay(ran):
-    record = runlog.read(ran.out / "record")
+    record = run_record.read(ran.out / "record")
     assert len(set(record.selected)) == len(ran.run.cases) == 12
     assert [result.test for result in record.results] == record.selected
     assert (record.running, record.exit_code) == ({}, 1)

@@ -8,6 +8,7 @@ from rankwise._events.wire import Record
 MOST_NODES = 250  # their addresses differ in the last byte
 INTERFACE = "eth0"
 NODES = "rankwise_nodes"  # the label of a test that ran on simulated nodes
+BARE_NODES = "rankwise_bare_nodes"  # and of one whose nodes had no namespaces
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def propose(found: ResultMatrix) -> str:
     flaky: dict[str, list[tuple[Cell, History]]] = {}
     for cell, past in found.troubled:
         test = results.pytest_id(past.test)
-        is_wanted = past.state == history.FLAKY and not past.only_on.startswith("worker ")
+        is_wanted = past.state == history.FLAKY and not past.blames_a_worker
         if is_wanted and not past.absence and "::" in test and past.trials[0].entry.is_test:
             flaky.setdefault(test, []).append((cell, past))
     return "\n".join(f"{_entry(test, pairs)}\n" for test, pairs in flaky.items())

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from rankwise._diagnosis import text
+from rankwise._diagnosis.verdict import GAP
+from rankwise._events.causes import CauseFacts
 from rankwise._events.commands import Call
 from rankwise._frontends import inline, locate, rerun
 from rankwise._supervisor.observer import Observer
@@ -26,16 +28,29 @@ AtEnd = Callable[[Callable[[], None]], object]
 class RankFailure(AssertionError):
     """A test failed on its ranks. The text is the whole report."""
 
-    def __init__(self, report: str, excuse: str | None = None) -> None:
+    def __init__(
+        self, report: str, excuse: str | None = None, facts: CauseFacts | None = None
+    ) -> None:
         super().__init__(report)
         self.excuse = excuse  # the reason, if the failure is the expected one
+        self.rankwise_facts = facts
 
 
-def as_torchs(make: Callable[[str], Exception], report: str) -> Exception:
+def _failure_text(outcome: Outcome, rerun: str) -> str:
+    return text.failure(outcome.verdict, rerun, outcome.logs, outcome.layout, outcome.injected)
+
+
+def as_torchs(
+    make: Callable[[str], Exception], runner: "Runner", name: str, outcome: Outcome
+) -> Exception:
     """Its text lacks the Rerun line, where the test's name could meet `pytest.raises(match=)`."""
-    rest, heading, command = report.rpartition("Rerun: ")
-    error = make(rest.rstrip())
-    vars(error)["rankwise_rerun"] = heading + command
+    runner.report(name, outcome)
+    if not outcome.verdict.causes:  # a planned fault ended the ranks
+        return make("")
+    error = make(_failure_text(outcome, ""))
+    command = text.printable(runner.rerun([*outcome.earlier, name], outcome))
+    vars(error)["rankwise_rerun"] = f"Rerun: {command}"
+    vars(error)["rankwise_facts"] = outcome.verdict.causes[0].facts
     return error
 
 
@@ -117,9 +132,9 @@ class Runner(Observer):
     def leaked(self, name: str, what: str) -> None:
         self.notify(f"LEAK {name}: {what}")
 
-    def hazard(self, name: str, what: str) -> None:
-        if (key := what.partition(": ")[0]) not in self._hazards:
-            self._hazards.add(key)
+    def hazard(self, name: str, what: str, subject: str) -> None:
+        if subject not in self._hazards:
+            self._hazards.add(subject)
             self.notify(f"HAZARD {what} ({name})")
 
     def unchecked(self, name: str, what: str) -> None:
@@ -145,29 +160,30 @@ class Runner(Observer):
         if outcome := self.session.release(shares):
             self.settle(outcome.earlier[-1], replace(outcome, earlier=outcome.earlier[:-1]))
 
-    def report(self, name: str, outcome: Outcome, case: unittest.TestCase | None = None) -> str:
-        """Pass on what is known of the test. Returns the text of its failure, if it has one."""
+    def report(self, name: str, outcome: Outcome, case: unittest.TestCase | None = None) -> None:
+        """Pass on what is known of the test, apart from its failure."""
         verdict = outcome.verdict
         if outcome.interrupted:
             self.interrupt(case)
         for key, value in outcome.labels.items():
             self.label(key, value)
+        if verdict.gap:
+            self.label(GAP, text.printable(verdict.gap))
         for found in verdict.hazards:
-            self.hazard(name, text.hazard(found))
+            self.hazard(name, text.hazard(found), f"{found.name} {found.where}")
         for what in text.unchecked(outcome.events) if verdict.outcome != "skipped" else ():
             self.unchecked(name, what)
         if verdict.leaks:
             self.leaked(name, text.leak(verdict))
-        if verdict.outcome not in ("failed", "xfailed"):
-            return ""
-        command = self.rerun([*outcome.earlier, name], outcome)
-        return text.failure(verdict, command, outcome.logs, outcome.layout, outcome.injected)
 
     def settle(self, name: str, outcome: Outcome, case: unittest.TestCase | None = None) -> None:
         """Turn an outcome into what the runner understands: return, skip or raise."""
         verdict = outcome.verdict
-        if failure := self.report(name, outcome, case):
-            raise RankFailure(failure, verdict.reason if verdict.outcome == "xfailed" else None)
+        self.report(name, outcome, case)
+        if verdict.outcome in ("failed", "xfailed"):
+            report = _failure_text(outcome, self.rerun([*outcome.earlier, name], outcome))
+            excuse = verdict.reason if verdict.outcome == "xfailed" else None
+            raise RankFailure(report, excuse, verdict.causes[0].facts)
         if disagreement := inline.accept(outcome.notes):
             command = self.rerun([*outcome.earlier, name], outcome)
             raise RankFailure(f"{text.printable(disagreement)}\n\nRerun: {command}")

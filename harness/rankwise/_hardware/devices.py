@@ -69,18 +69,18 @@ def count_devices(kind: str) -> int:
     return len(visible(hardware) if hardware.is_accelerator else os.sched_getaffinity(0))
 
 
-def require_devices(kind: str, need: int) -> None:
+def require_devices(kind: str, need: int, cure: str = "") -> None:
     """Raises `MissingHardware` unless `need` ranks can each have a device. Ranks share CPUs."""
     hardware = named(kind)
     if hardware.is_accelerator and count_devices(kind) < need:
         devices = "1 device" if need == 1 else f"{need} devices"
-        raise MissingHardware(describe_shortage(hardware, devices))
+        raise MissingHardware(describe_shortage(hardware, devices, cure))
 
 
-def describe_shortage(hardware: Hardware, need: str) -> str:
+def describe_shortage(hardware: Hardware, need: str, cure: str = "") -> str:
     """Says what is needed, what is here, and the ways on."""
     found = f"{count_devices(hardware.name)}{describe_masks(hardware)}"
-    return f"{hardware.name}: needs {need}, found {found}. {ways_on(hardware)}"
+    return f"{hardware.name}: needs {need}, found {found}. {cure or ways_on(hardware)}"
 
 
 def describe_masks(hardware: Hardware) -> str:

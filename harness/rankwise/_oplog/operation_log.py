@@ -111,6 +111,8 @@ def enter(signature: Signature, group: Group, number: int, tag: int = 0) -> Oper
         numbered=bool(signature.backend),
         serial=next(_serials),
         where=signature.site.line,
+        backend=signature.backend,
+        epoch=signature.epoch,
     )
     for listener in listeners:  # first, so that a delay shows as lateness and not as waiting
         listener("issue", operation)

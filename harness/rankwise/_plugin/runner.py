@@ -22,7 +22,7 @@ from rankwise import _settings
 from rankwise._events.commands import Call
 from rankwise._frontends import inline, planning, rerun, running
 from rankwise._frontends.runner import AtEnd, RankFailure, Runner
-from rankwise._plugin import marks, relays, time_limits, tracebacks, xfail
+from rankwise._plugin import marks, outcomes, relays, time_limits, tracebacks, xfail
 from rankwise._plugin.in_rank import mirror
 from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER, UNCHECKED
 from rankwise._supervisor.observer import Observer
@@ -172,25 +172,19 @@ class PytestRunner(Runner):
             ids.append(f"{path}::{inside}" if file == own else path)
         return list(dict.fromkeys(ids))
 
-    def report(self, name: str, outcome: Outcome, case: unittest.TestCase | None = None) -> str:
+    def report(self, name: str, outcome: Outcome, case: unittest.TestCase | None = None) -> None:
         self._tried = outcome.verdict.outcome in ("passed", "xfailed")
         self.item.user_properties += relays.properties(outcome)
-        return super().report(name, outcome, case)
+        super().report(name, outcome, case)
 
     def leaked(self, name: str, what: str) -> None:
         self.label(LEAK, what)
 
-    def hazard(self, name: str, what: str) -> None:
-        self._add_line(HAZARD, what)
+    def hazard(self, name: str, what: str, subject: str) -> None:
+        outcomes.add_line(self.item, HAZARD, what, subject)
 
     def unchecked(self, name: str, what: str) -> None:
-        self._add_line(UNCHECKED, what)
-
-    def _add_line(self, label: str, what: str) -> None:
-        properties = self.item.user_properties
-        lines = [line for key, text in properties if key == label for line in text.splitlines()]
-        properties[:] = [pair for pair in properties if pair[0] != label]
-        self.label(label, "\n".join(dict.fromkeys([*lines, what])))
+        outcomes.add_line(self.item, UNCHECKED, what)
 
     def label(self, key: str, value: str) -> None:
         if (key, value) not in self.item.user_properties:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rankwise._diagnosis import deadlock, faults, judge, planned
+from rankwise._diagnosis import deadlock, judge, planned, symptoms
 from rankwise._diagnosis.expectation import Expectation
 from rankwise._events.reports import Problem
 from rankwise._events.waits import Snapshot
@@ -38,7 +38,7 @@ def are_deaf(snapshots: Mapping[int, Snapshot], size: int) -> bool:
 def is_our_doing(record: Record) -> bool:
     """Of a rank that is being ended: whether an exit handler has only missed the rank's peers."""
     at_exit = isinstance(record, Problem) and record.phase == "exit"
-    return at_exit and faults.tells_of_lost_peer(getattr(record, "message", ""))
+    return at_exit and symptoms.tells_of_lost_peer(getattr(record, "message", ""))
 
 
 class Trouble:
@@ -61,7 +61,7 @@ class Trouble:
         self.explained = explained or killed
         # A launcher ends the survivors at once, and restarts or raises whatever they would do.
         judged = expectation.resumes and not expectation.launched
-        self.as_planned = judged and planned.has_crashed(events, faults.find(events, expectation))
+        self.as_planned = judged and planned.has_crashed(events, symptoms.find(events, expectation))
         if self.at is None or (self.explained and not (was_planned and self.as_planned)):
             self.at = now
 

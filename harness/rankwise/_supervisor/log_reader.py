@@ -52,7 +52,7 @@ class LogReader:
             return False
         if mismatch.absent:
             return now - self.mismatch_seen >= _MISMATCH_OF_SOME
-        held = settled and deadlock.held_in(mismatch.group, earlier, latest)
+        held = settled and deadlock.held_in(mismatch.operations[0].group, earlier, latest)
         return held or now - self.mismatch_seen >= _MISMATCH
 
     def likely_cause(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rankwise._events.commands import Context
-from rankwise._events.layout import NODES
+from rankwise._events.layout import BARE_NODES, NODES
 from rankwise._launch.nodes.cluster import Cluster
 from rankwise._launch.process import Waiter
 from rankwise._launch.registry import ProcessRegistry
@@ -53,6 +53,7 @@ class Placement:
             own |= environment.of_node(node, layout, plan.device, not obstacle) | masks[node]
         self.labels[NODES] = f"{plan.nodes} simulated{', without namespaces' if obstacle else ''}"
         if obstacle:
+            self.labels[BARE_NODES] = "true"
             registry.tell_once(
                 f"rankwise: this machine forbids namespaces ({obstacle}). Nodes have their "
                 "variables, devices and TMPDIR, but share the host name, the network, /tmp and "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.faults import lost, only
+from rankwise._diagnosis.symptoms import lost, only
 from rankwise._diagnosis.verdict import Verdict
 from rankwise._events.commands import Call, Context
 from rankwise._events.injection import Injected
@@ -110,7 +110,7 @@ class Outcome:
         """The exception or exit that any launcher would have noticed. A cause comes first."""
         if self.verdict.outcome not in ("failed", "xfailed") and not self.verdict.crashed:
             return None
-        blamed = [fault.rank for cause in self.verdict.causes for fault in cause.faults]
+        blamed = [each.rank for cause in self.verdict.causes for each in cause.symptoms]
         blamed += sorted(lost(self.events))
         ends = [
             event

@@ -11,7 +11,7 @@ from dataclasses import asdict, replace
 
 from rankwise._diagnosis import judge
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.faults import only
+from rankwise._diagnosis.symptoms import only
 from rankwise._diagnosis.verdict import Verdict
 from rankwise._events import wire
 from rankwise._events.commands import Call, Context, RankSpec, RunJob
@@ -94,7 +94,7 @@ class RankSet:
                     return self._conclude(test, outcome, extensions)
                 except Unsimulated as gap:
                     self.over = True
-                    skipped = Verdict("skipped", reason=f"not simulated: {gap}")
+                    skipped = Verdict.at_gap(str(gap))
                     return self._conclude(test, Outcome(skipped, self.settings), extensions)
             self._checks, self._allowed = test.checks or self.settings.checks, test.allowed
             self.operations.world.begin_test(self._checks, self._allowed)

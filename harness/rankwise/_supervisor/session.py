@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from rankwise import _hardware
-from rankwise._diagnosis.faults import only
+from rankwise._diagnosis.symptoms import only
 from rankwise._events.commands import Call, Context
 from rankwise._events.findings import CheckFinding
 from rankwise._events.injection import EACH, Injected

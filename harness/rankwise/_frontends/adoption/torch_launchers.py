@@ -85,7 +85,7 @@ def _launch_agent(
         return dict(enumerate(results))
     target = script.target if script else entrypoint.__name__
     make = functools.partial(_child_failed, target, end, chosen.session.scratch_path("error"))
-    raise as_torchs(make, chosen.report(name, outcome))
+    raise as_torchs(make, chosen, name, outcome)
 
 
 def _child_failed(target: str, end: Problem | Exited, file: str, report: str) -> Exception:

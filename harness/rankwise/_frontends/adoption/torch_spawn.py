@@ -33,7 +33,7 @@ def _settle(launch: Launch, observer: Passthrough, outcome: Outcome) -> None:
         launch.runner.settle(launch.plan.name, outcome)
         return
     make = functools.partial(_error, end, observer.handles[end.rank].pid or 0)
-    raise as_torchs(make, launch.runner.report(launch.plan.name, outcome))
+    raise as_torchs(make, launch.runner, launch.plan.name, outcome)
 
 
 def _error(end: Problem | Exited, pid: int, report: str) -> Exception:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rankwise._diagnosis import faults, words
+from rankwise._diagnosis import symptoms, words
 from rankwise._events.commands import Call, Context
 from rankwise._events.layout import NodeLayout
 from rankwise._frontends import planning
@@ -130,7 +130,7 @@ def require_end(chosen: Runner, name: str, outcome: Outcome) -> None:
         raise
     except unittest.SkipTest as skip:
         raise RankFailure(f"The script did not run to its end: {skip}") from None
-    if lost := faults.lost(outcome.events):
+    if lost := symptoms.lost(outcome.events):
         raise RankFailure(
             f"The script did not run to its end on {words.ranks(lost)}, which a planned fault "
             "ended. To start the ranks again, add --max-restarts."

@@ -179,7 +179,7 @@ class CrashHunt:
 
 
 def _signature(attempt: Attempt) -> FailureSignature:
-    return signature(attempt.cause.summary, attempt.cause.detail)
+    return signature(attempt.cause.facts)
 
 
 def _headline(record: _CrashedTest) -> str:

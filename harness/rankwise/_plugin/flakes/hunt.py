@@ -141,9 +141,8 @@ class Hunt:
     def _signature(self, attempt: Attempt) -> FailureSignature:
         result = self._perturber.result
         if result is not None and result.verdict.causes:
-            first = result.verdict.causes[0]
-            return signature(first.summary, first.detail)
-        return signature(attempt.cause.summary, attempt.cause.detail)
+            return signature(result.verdict.causes[0].facts)
+        return signature(attempt.cause.facts)
 
     def _replay(
         self,
