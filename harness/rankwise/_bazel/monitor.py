@@ -1,7 +1,5 @@
 """The parent process: it keeps Bazel's protocol, whatever becomes of pytest."""
 
-from __future__ import annotations
-
 import ctypes
 import faulthandler
 import io
@@ -13,14 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import _origin, _secrets, _settings
-from .._formats import runlog, schema
+from .._formats import run_record, schema
+from .._formats.properties import BUNDLE
 from . import junit, scratch, shared_memory, verdict
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
 _AWAITED = {*_STOP_SIGNALS, signal.SIGCHLD}
 _DUMP_STACKS = signal.SIGRTMIN + 9
 _PR_SET_PDEATHSIG = 1
-_BUNDLE = "rankwise_bundle"
 # After SIGTERM, Bazel waits 15 s by default before SIGKILL, and other executors may wait less.
 _FIRST_REPORT_SECONDS = 0.5
 _GRACE_SECONDS = 12
@@ -42,7 +40,7 @@ def main(argv: list[str]) -> int:
     if settings.device == "cpu" or settings.simulate:  # real devices are leased in /dev/shm
         shared_memory.separate()
     header = schema.Header(schema.now(), settings.device, simulated=settings.simulate)
-    writer = runlog.RecordWriter(records, header, private=True)
+    writer = run_record.RecordWriter(records, header, private=True)
     first_shard = int(os.environ.get("TEST_SHARD_INDEX") or 0) == 0
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, _DUMP_STACKS})
@@ -55,7 +53,7 @@ def main(argv: list[str]) -> int:
     header = schema.with_origin(header, _origin.here(_origin.checkout_of(Path(sources[0]))))
 
     def report(exit_code: int | None, stopped: bool) -> bool:
-        record = runlog.parse(io.BytesIO(scratch.read(records)))
+        record = run_record.parse(io.BytesIO(scratch.read(records)))
         stack = scratch.read_text(stacks) if stopped else None
         run = verdict.judge(record, exit_code, stack, time.time(), first_shard)
         cut_short = [test for test in run.tests if test.cut_short]
@@ -97,16 +95,16 @@ def _bundle_crashes(
     """A test that killed or hung pytest itself had nobody to write its bundle."""
     outputs = os.environ.get("TEST_UNDECLARED_OUTPUTS_DIR")
     for test in tests:
-        if outputs and _BUNDLE not in dict(test.properties):
+        if outputs and BUNDLE not in dict(test.properties):
             from .._bundles.capture import bundle_crash
 
             _settings.use(settings)
             if path := bundle_crash(outputs, test.node_id, test.causes[-1], arguments):
-                test.properties.append((_BUNDLE, path))
+                test.properties.append((BUNDLE, path))
 
 
 def _run_pytest(
-    writer: runlog.RecordWriter,
+    writer: run_record.RecordWriter,
     settings: _settings.Settings,
     sources: list[str],
     arguments: list[str],

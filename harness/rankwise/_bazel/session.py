@@ -1,7 +1,5 @@
 """The process that runs pytest."""
 
-from __future__ import annotations
-
 import faulthandler
 import os
 import signal
@@ -12,7 +10,7 @@ from types import FrameType
 import pytest
 
 from .._bundles.sources import configuration_among_runfiles
-from .._formats.runlog import RecordWriter
+from .._formats.run_record import RecordWriter
 from .._hardware import MissingHardware, named, require_devices
 from .._hardware.leases import hold_devices
 from .._hardware.models import require_model

@@ -116,18 +116,25 @@ def _require_even_nodes(item: pytest.Item) -> None:
     nodes = setting(item, "nodes") or (own if type(own) is int else _settings.current().nodes)
     if nodes <= 1:
         return
+
+    def require_even(size: int, nodes: int) -> None:
+        try:
+            _settings.require_even(size, nodes)
+        except UsageError as error:
+            raise UsageError(f"{item.name}: {error}") from None
+
     wanted = ranks_of(item, getattr(item, "fixturenames", ()))
     if cls and issubclass(cls, unittest.TestCase):
         declared = inspect.getattr_static(cls, "world_size", None)
         if hasattr(cls, "MAIN_PROCESS_RANK") and type(declared) is int and declared > 0:
-            _settings.require_even(declared, nodes)
+            require_even(declared, nodes)
         elif wanted and wanted.sizes:
-            _settings.require_even(wanted.sizes[0], nodes)
+            require_even(wanted.sizes[0], nodes)
     elif wanted:
-        _settings.require_even(size_of(item, wanted), nodes)
-        _settings.require_even(wanted.then or 0, wanted.then_nodes or nodes)
+        require_even(size_of(item, wanted), nodes)
+        require_even(wanted.then or 0, wanted.then_nodes or nodes)
     elif size := _settings.current().torchrun:
-        _settings.require_even(size, nodes)
+        require_even(size, nodes)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -138,8 +145,7 @@ def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest
             if isinstance(item, pytest.Function):
                 _require_even_nodes(item)
         except UsageError as error:
-            text = f"{item.name}: {str(error).removeprefix(f'{item.name}: ')}"
-            return pytest.CollectReport(report.nodeid, "failed", text, [])
+            return pytest.CollectReport(report.nodeid, "failed", str(error), [])
     return report
 
 

@@ -4,7 +4,7 @@ import zlib
 from dataclasses import dataclass, replace
 
 from rankwise._diagnosis.expectation import Expectation
-from rankwise._diagnosis.faults import only
+from rankwise._diagnosis.symptoms import only
 from rankwise._events.commands import Context
 from rankwise._events.injection import Injected
 from rankwise._settings import Settings

@@ -101,7 +101,7 @@ class Hunt:
             return None
         result = self.perturber.result
         cause = result.verdict.causes[0] if result and result.verdict.causes else attempt.cause
-        return signature(cause.summary, cause.detail)
+        return signature(cause.facts)
 
     def count(self, test: HuntedTest, attempt: Trial, trigger: object) -> bool:
         """Enter the latest attempt as a run of the test. Returns whether it shows a new cause."""

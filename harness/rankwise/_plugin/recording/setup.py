@@ -2,13 +2,14 @@
 
 import functools
 import os
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from rankwise import _settings
-from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, SIMULATED
+from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, SIMULATED
 from rankwise._plugin.recording.deselection import Deselection
 from rankwise._settings import UsageError
 
@@ -58,12 +59,12 @@ def _keep_deselected(config: pytest.Config, tests: list[str]) -> None:
 def _record(session: pytest.Session, path: Path) -> None:
     from rankwise import _origin
     from rankwise._bundles import capture, machine
-    from rankwise._formats import runlog, schema
-    from rankwise._plugin.recording.run_record import RunRecorder
+    from rankwise._formats import run_record, schema
+    from rankwise._plugin.recording.recorder import RunRecorder
 
     config, settings = session.config, _settings.current()
     try:
-        descriptor = runlog.create(path)
+        descriptor = run_record.create(path)
     except (UsageError, OSError) as error:
         raise pytest.UsageError(f"--rankwise-record: {error}") from None
     facts = machine.facts(settings.device, settings.simulate)
@@ -71,7 +72,7 @@ def _record(session: pytest.Session, path: Path) -> None:
         schema.now(), settings.device, machine=facts, simulated=settings.simulate
     )
     header = schema.with_origin(header, _origin.here(str(config.rootpath)))
-    writer = runlog.RecordWriter(descriptor, header)
+    writer = run_record.RecordWriter(descriptor, header)
     config.pluginmanager.register(RunRecorder(writer, capture.clipped))
 
     def finish() -> None:
@@ -80,7 +81,7 @@ def _record(session: pytest.Session, path: Path) -> None:
         writer.finish(int(session.exitstatus))
         os.close(descriptor)
         if writer.needs_copying and path.is_file():
-            runlog.copy(path, path.resolve())
+            run_record.copy(path, path.resolve())
 
     config.add_cleanup(finish)
 
@@ -91,6 +92,18 @@ def pytest_collection(session: pytest.Session) -> None:
     name = _settings.variable("record")
     if (value := os.environ.pop(name, None)) is not None:
         session.config.add_cleanup(lambda: os.environ.update({name: value}))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if RUNNER in item.config.stash:
+        from rankwise._plugin import outcomes
+
+        outcomes.complete(report, item, call.excinfo.value if call.excinfo else None)
+    return report
 
 
 def _simulation() -> list[str]:

@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rankwise._formats import archive, runlog, schema
-from rankwise._formats.schema import Header, Origin, Result
+from rankwise._formats import archive, properties, run_record, schema
+from rankwise._formats.schema import Failure, Header, Origin, Result
 from rankwise._reports import results
 from rankwise._reports.results import THE_RUN, Entry, SuiteRun
 
-_BUNDLE = "rankwise_bundle"
 _OUTCOMES = {
     results.FAILED: "failed",
     results.SKIPPED: "skipped",
@@ -21,7 +20,7 @@ _OUTCOMES = {
 }
 
 
-def runs_of(record: runlog.RunRecord, path: Path) -> list[SuiteRun]:
+def runs_of(record: run_record.RunRecord, path: Path) -> list[SuiteRun]:
     header = record.header
     origin, when = schema.origin_of(header), results.moment(header.created, path)
     runs: dict[tuple[str, str], SuiteRun] = {}
@@ -42,13 +41,15 @@ def runs_of(record: runlog.RunRecord, path: Path) -> list[SuiteRun]:
     return list(runs.values())
 
 
-def _entries(record: runlog.RunRecord, origin: Origin, folder: Path) -> Iterator[tuple[str, Entry]]:
+def _entries(
+    record: run_record.RunRecord, origin: Origin, folder: Path
+) -> Iterator[tuple[str, Entry]]:
     """Each entry, after the hardware that it ran on."""
     for result in record.results:
         status, note = results.classify(result.outcome, result.reason, result.properties)
         if status == results.FAILED and result.failure:
             note = result.failure.causes[0].summary
-        if bundle := result.properties.get(_BUNDLE, ""):
+        if bundle := result.properties.get(properties.BUNDLE, ""):
             bundle = os.path.join(folder, bundle)
         own = result.origin or origin
         entry = Entry(result.test, status, result.seconds, note, result.failure, bundle, own)
@@ -57,7 +58,8 @@ def _entries(record: runlog.RunRecord, origin: Origin, folder: Path) -> Iterator
     failed = {each.test: each.cause for each in reversed(record.failed_phases)}
     for test in record.selected:
         if test in failed and test not in reported:
-            yield hardware, results.broken(test, origin, failed[test].summary, failed[test].detail)
+            note, failure = failed[test].summary, Failure((failed[test],), failed[test].detail)
+            yield hardware, Entry(test, results.FAILED, 0.0, note, failure, origin=origin)
         elif test not in reported:
             note = "the run ended before its result"
             yield hardware, Entry(test, results.NOT_RUN, note=note, origin=origin)
@@ -83,7 +85,7 @@ def keep(runs: Sequence[SuiteRun], folder: Path) -> None:
         path = folder / f"{run.when:%Y%m%d-%H%M%S}-{plain}-{key[:8]}.jsonl"
         partial = path.with_suffix(f".{os.getpid()}.partial")
         if _is_recorded(run):
-            runlog.copy(run.source, partial)
+            run_record.copy(run.source, partial)
         elif path.exists():
             continue
         else:
@@ -92,16 +94,16 @@ def keep(runs: Sequence[SuiteRun], folder: Path) -> None:
 
 
 def _is_recorded(run: SuiteRun) -> bool:
-    return run.source.is_file() and runlog.is_record(run.source)
+    return run.source.is_file() and run_record.is_record(run.source)
 
 
 def _write(run: SuiteRun, path: Path) -> None:
     header = Header(run.when.isoformat(), run.hardware, simulated=run.simulated)
     if run.siblings is None:
         header = replace(header, suite=run.suite, execution=run.execution)
-    descriptor = runlog.create(path)
+    descriptor = run_record.create(path)
     try:
-        writer = runlog.RecordWriter(descriptor, schema.with_origin(header, run.origin))
+        writer = run_record.RecordWriter(descriptor, schema.with_origin(header, run.origin))
         writer.select(entry.test for entry in run.entries)
         writer.deselect(sorted(run.deselected))
         for entry in run.entries:
@@ -114,11 +116,13 @@ def _write(run: SuiteRun, path: Path) -> None:
 
 def _result(entry: Entry, run: SuiteRun, folder: Path) -> Result:
     said = {results.MARKS[entry.status]: entry.note} if entry.status in results.MARKS else {}
+    if entry.status == results.QUARANTINED:
+        said[properties.QUARANTINED] = entry.note
     if entry.bundle:  # Bazel's next run would remove it
         bundle = archive.read(Path(entry.bundle))
         manifest = replace(bundle.manifest, commit=bundle.manifest.commit or entry.origin.commit)
         copy = archive.write(replace(bundle, manifest=manifest), folder / "bundles")
-        said[_BUNDLE] = str(copy.relative_to(folder))
+        said[properties.BUNDLE] = str(copy.relative_to(folder))
     outcome = _OUTCOMES.get(entry.status, "passed")
     origin = None if entry.origin == run.origin else entry.origin
     return Result(

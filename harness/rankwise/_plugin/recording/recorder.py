@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import pytest
 
 from rankwise._formats import schema
-from rankwise._formats.runlog import RecordWriter
+from rankwise._formats.run_record import RecordWriter
 from rankwise._formats.schema import FailedPhase, Failure, Property, Result, StoredCause
 from rankwise._plugin import outcomes
 from rankwise._plugin.keys import ERRORS, FINDINGS
@@ -40,8 +40,7 @@ class RunRecorder(ResultListener):
             self._writer.error(message)
 
     def _cause(self, report: PytestReport) -> StoredCause:
-        cause = outcomes.cause_of(report)
-        return StoredCause(self._clip(cause.summary), self._clip(cause.detail))
+        return outcomes.cause_of(report).clipped(self._clip)
 
     def on_failure(self, report: PytestReport) -> None:
         output = self._clip(outcomes.output_of(report))
