@@ -100,6 +100,7 @@ def test_a_hunt_leaves_a_bundle_that_reproduces(project, tmp_path_factory):
         (["-m", "train.py"], "there is no module train.py"),
         (["--nproc-per-node=0", "train.py"], "it must be 1 or more"),
         (["--no-python", "train.py"], "unrecognized arguments: --no-python"),
+        (["--seeds=same", "train.py"], "unrecognized arguments: --seeds=same"),
         ([], "name a script"),
         (["--nnodes=2", "--node-rank=1", "train.py"], "several agents of a job (--node-rank 1)"),
     ],

@@ -23,6 +23,7 @@ _OF_AGENTS = ("master-addr", "local-addr", "rdzv-backend", "rdzv-endpoint", "rdz
 _OF_AGENTS += ("monitor-interval", "start-method")  # type: ignore[assignment]
 # Settings that get no option here, as they are about tests or torchrun has an option for them.
 _OF_PYTEST = ("adopt", "torchrun", "world_size", "strict_leaks", "shuffle", "max_skips")
+_OF_PYTEST += ("seeds",)  # type: ignore[assignment]  # a script's ranks seed themselves
 _OF_TORCHRUN = ("restarts",)
 _NEEDS_PYTEST = ("bundles", "record", "repeat", "retries", "schedule")
 # These variables are hidden from pytest, or it might deselect the script or excuse a failure.
