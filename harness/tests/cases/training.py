@@ -178,6 +178,47 @@ def test_logging_reduces_no_gradients(world, log):
     unreduced_steps(world, LOGS[log], lambda _: dist.all_reduce(torch.ones(2).to(world.device)))
 
 
+def log_a_histogram(model, loss):
+    dist.all_reduce(loss.repeat(1000))
+
+
+def update_by_hand(world, reduce=lambda gradient: None, synced=False):
+    model = DistributedDataParallel(network(world))
+    backward(world, model if synced else model.module)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            reduce(parameter.grad)
+            parameter.data -= parameter.grad
+    model.zero_grad()
+
+
+@pair
+def test_large_exchange_of_something_else(world):
+    r"""failed: ^hazard: .*steps its optimizer .*\[ddp-unreduced\]"""
+    unreduced_steps(world, log_a_histogram)
+
+
+@pair
+def test_update_by_hand(world):
+    r"""failed: ^hazard: .*changes its parameters after .* at training.py.*\[ddp-unreduced\]"""
+    update_by_hand(world)
+
+
+@by_default
+def test_those_two_are_only_doubtful(world):
+    """passed"""
+    unreduced_steps(world, log_a_histogram)
+    update_by_hand(world)
+
+
+@pair
+def test_update_by_hand_with_reduced_gradients(world):
+    """passed"""
+    update_by_hand(world, dist.all_reduce)
+    update_by_hand(world, synced=True)
+    backward(world, DistributedDataParallel(network(world)).module)
+
+
 @by_default
 @rankwise.allow("ddp-unreduced")
 def test_unreduced_steps_that_are_allowed(world):

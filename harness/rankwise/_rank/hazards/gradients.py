@@ -2,6 +2,7 @@
 
 Such a step lets the replicas drift apart. Local SGD means them to, and averages them later. So the
 step is reported at the end of the test, and is only doubtful if the parameters were ever exchanged.
+An update without an optimizer shows only as a change of the parameters, and is always doubtful.
 """
 
 import functools
@@ -17,7 +18,7 @@ from rankwise._backends.opaque import opaque
 from rankwise._oplog import operation_log
 from rankwise._rank import frames
 from rankwise._rank.hazards import contents
-from rankwise._rank.hazards.traffic import Tensors, Traffic
+from rankwise._rank.hazards.traffic import Tensors, Traffic, state_of
 from rankwise._rank.tracing import groups
 from rankwise._rank.tracing.methods import C10D, Method, patch
 
@@ -67,6 +68,8 @@ class _Replica:
         self._own: set[int] = set()  # the ids of parameters with a gradient that DDP left alone
         self._doubtful = False
         self._traffic: Traffic | None = None
+        # The line of a backward pass that DDP left alone, and the parameters' state at that time.
+        self._unstepped: tuple[str, object] | None = None
 
     def _parameters(self) -> list[torch.Tensor]:
         return [] if (model := self._model()) is None else model._module_parameters
@@ -91,6 +94,7 @@ class _Replica:
     def _begin_pass(self, model: Any) -> None:
         if drift := _drifts.get(self):
             drift.settle()
+        self.note_update_by_hand(model)
         if self.armed or (self._traffic and self._traffic.may_have_carried(self._gradients())):
             self._own.clear()
         self.stop_counting()
@@ -98,6 +102,20 @@ class _Replica:
             self._traffic = Traffic(self._gradients, in_backward=True)
             # A pass after DDP's own may add the same on every rank, as a weight penalty does.
             self._doubtful = self._reduced and model.require_forward_param_sync
+            if model.process_group.size() > 1:
+                self._unstepped = frames.site().line, state_of(model._module_parameters)
+
+    def note_update_by_hand(self, model: Any) -> None:
+        """Looks for parameters that have changed since that pass, with no optimizer's step."""
+        unstepped, self._unstepped = self._unstepped, None
+        own = [each for each in model._module_parameters if id(each) in self._own]
+        if not unstepped or not self._traffic or not _checking:
+            return
+        where, before = unstepped
+        reduced = self._traffic.may_have_carried(own) and not self._traffic.left_alone()
+        if not reduced and before != state_of(model._module_parameters):
+            text = f"changes its parameters after a backward pass at {where} that DDP never reduced"
+            operation_log.hazard("ddp-unreduced", text, where, doubtful=True)
 
     @opaque
     def _end_pass(self, task: int) -> None:
@@ -113,9 +131,12 @@ class _Replica:
     def on_step(self, stepped: set[int]) -> None:
         if stepped.isdisjoint(map(id, parameters := self._parameters())):
             return
-        gradients = self._gradients(stepped)
+        gradients, self._unstepped = self._gradients(stepped), None
         if self._traffic and not self._traffic.may_have_carried(gradients):
-            self._note_step(parameters, gradients)
+            self._note_step(parameters, gradients, self._doubtful)
+        elif self._traffic and self._traffic.left_alone():
+            # A large exchange changed no gradient. The ranks may have had equal ones, though.
+            self._note_step(parameters, gradients, doubtful=True)
         self._own -= stepped
         self._reduced = False
         if not self._own:
@@ -123,7 +144,7 @@ class _Replica:
         if drift := _drifts.get(self):
             drift.stepped()
 
-    def _note_step(self, parameters: Tensors, gradients: Tensors) -> None:
+    def _note_step(self, parameters: Tensors, gradients: Tensors, doubtful: bool) -> None:
         with contents.unobserved():
             if all(
                 view is not None and not view.any() for view in map(contents.on_host, gradients)
@@ -135,7 +156,7 @@ class _Replica:
         if self not in _drifts:
             _drifts[self] = _Drift([each for each in parameters if each.grad is not None])
         steps, where = _drifts[self].steps, frames.site().line
-        steps[where] = steps.get(where, True) and (self._doubtful or unseen)
+        steps[where] = steps.get(where, True) and (doubtful or unseen)
 
 
 _replicas: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()  # by reducer
@@ -150,6 +171,7 @@ def _unfinished(model: Any) -> None:
     replica = _replicas.get(reducer) if isinstance(reducer, c10d.Reducer) else None
     if replica is None:
         return
+    replica.note_update_by_hand(model)
     replica.stop_counting()
     where, replica.forward = replica.forward, None
     if where is None or replica.passes or not _checking:  # a pass that raised has told the test

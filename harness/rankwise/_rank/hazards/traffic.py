@@ -26,7 +26,7 @@ def _numbers(signature: Signature) -> float:
     return max(counts, default=math.inf)
 
 
-def _state(tensors: Tensors) -> list[tuple[int, int, int]] | None:
+def state_of(tensors: Tensors) -> list[tuple[int, int, int]] | None:
     """Each tensor's address, version and checksum. Only the last shows a write through `.data`."""
     state = []
     with contents.unobserved():
@@ -59,13 +59,17 @@ class Traffic:
         numbers = _numbers(signature)
         self._numbers += numbers
         if numbers != 1 and not self._compressed:
-            self._compressed, self._before = True, _state(self._tensors())
+            self._compressed, self._before = True, state_of(self._tensors())
 
     def may_have_carried(self, tensors: Tensors) -> bool:
         if self._numbers >= sum(tensor.numel() for tensor in tensors):
             return True
         # Fewer numbers may be a compressed form, but then the tensors must have been written since.
-        return self._compressed and (not self._before or self._before != _state(self._tensors()))
+        return self._compressed and not self.left_alone()
+
+    def left_alone(self) -> bool:
+        """Whether there was an exchange, and the tensors are still exactly as they were before."""
+        return bool(self._before) and self._before == state_of(self._tensors())
 
     def close(self) -> None:
         operation_log.on_issue.discard(self._count)
