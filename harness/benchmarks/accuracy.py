@@ -35,7 +35,8 @@ def _objection(program: Program, case: ElementTree.Element | None, checks: str) 
     text = "" if ending is None else ending.text or ""
     if not program.fault:
         return None if ending is None else f"it is legal, but was accused:\n{text}"
-    if checks == "default" and program.fault not in (*ERRORS, *PROOFS):
+    fails = program.fault in (*ERRORS, *PROOFS) and program.fault != "shape"  # planted as doubtful
+    if checks == "default" and not fails:
         listed = "\n".join(each.attrib["value"] for each in case.iter("property"))
         if ending is None and re.search(
             rf"^{program.fault}.*: rank {program.culprit} ", listed, re.M

@@ -56,9 +56,9 @@ _ANYWHERE = {
     "never-waited": _COLLECTIVES,
     "unmatched": ("last",),
     "buffer-written": ("all_reduce", "broadcast", "all_gather"),
+    "before-wait": ("all_reduce",),
 }
 _ON_DEVICES = {
-    "before-wait": ("all_reduce",),
     "stream-race": ("stream",),
     "record-stream": ("stream",),
 }

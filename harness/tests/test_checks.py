@@ -13,7 +13,7 @@ from rankwise._events.findings import CURES
 from rankwise._formats import archive
 from rankwise._reports import timeline
 
-FILES = ("findings.py", "hazards.py", "training.py")
+FILES = ("early_uses.py", "findings.py", "hazards.py", "training.py")
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,12 @@ def test_a_gap_that_was_caught_is_listed_with_its_line(runs):
     assert "rankwise_unchecked" not in run.cases["test_no_gap[ranks2]"].properties
 
 
+def test_a_remote_operator_that_nobody_fetches_is_not_checked(runs):
+    cases = runs("unheeded.py").cases
+    said = [name for name, case in cases.items() if "rankwise_unchecked" in case.properties]
+    assert said == ["test_remote_operator[ranks2-dropped]"]
+
+
 def test_launches_draw_the_same_numbers_alone_and_in_each_repeat(runs, tmp_path):
     options = "-k", "test_drawn", "--rankwise-repeat=2"
     again = driver.run_cases(tmp_path, "seeds.py", *options, "-s").output

@@ -8,7 +8,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from threading import get_ident
+from threading import RLock, get_ident
 from typing import Any, Literal
 
 from rankwise._events.waits import Group, Kind, Operation
@@ -40,6 +40,7 @@ inspections: dict[int, Callable[[], None]] = {}
 watch: Callable[[Signature, Sequence[Any], Sequence[Any]], Callable[[], None] | None] | None = None
 on_issue: set[Callable[["GroupLog", Signature], None]] = set()
 _serials = itertools.count(1)
+_inspecting = RLock()
 
 
 def _disown() -> None:
@@ -145,9 +146,13 @@ def accept(operation: Operation, needs_wait: bool = False) -> None:
         ring.mark(Moment.ACCEPT, operation.serial, 0, needs_wait)
 
 
-def _inspect(operation: Operation) -> None:
-    if inspections and (inspect := inspections.pop(operation.serial, None)):
-        inspect()
+def release(operation: Operation) -> None:
+    """The test has its tensors back, so they are inspected for the last time."""
+    if operation.serial in inspections:
+        # A second thread must not go on to write to them while the first is still looking.
+        with _inspecting:
+            inspections.get(operation.serial, bool)()
+            inspections.pop(operation.serial, None)
 
 
 def _mark_failed(operation: Operation, error: BaseException) -> None:
@@ -158,14 +163,16 @@ def _mark_failed(operation: Operation, error: BaseException) -> None:
 
 def polled(operation: Operation) -> None:
     """The test has seen that the operation is complete, though not how it ended."""
-    _inspect(operation)
+    release(operation)
     mark(Moment.CLAIM, operation)
 
 
-def claim(operation: Operation) -> None:
+def claim(operation: Operation, released: bool = True) -> None:
     """The test has taken the operation's future, or asked how it ended, instead of waiting."""
     unseen_errors.pop(operation.serial, None)
-    polled(operation)
+    if released:
+        release(operation)
+    mark(Moment.CLAIM, operation)
 
 
 def fail(operation: Operation, error: BaseException, seen: bool) -> None:
@@ -207,7 +214,7 @@ class waiting:
         self._outer = blocked.get(thread)
         for listener in listeners:
             listener("wait", operation)
-        _inspect(operation)
+        release(operation)
         mark(Moment.WAIT, operation)
         blocked[thread] = operation
 

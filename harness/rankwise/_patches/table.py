@@ -33,6 +33,7 @@ _NATIVE = "torch._C._distributed_c10d"
 _RPC = "torch.distributed.rpc"
 _TRACE, _FOLLOW = "log what ranks communicate", "see what ranks wait for"
 _UNHEEDED = "see an error that nobody waits for"
+_EARLY = "see a tensor's use before wait()"
 _DDP = "torch.nn.parallel.distributed:DistributedDataParallel"
 _GRADIENTS, _THREADS = "see whether DDP reduces", "see what orders threads"
 _CALLS = (
@@ -219,7 +220,7 @@ PATCHES = (
     ),
     Patch(_NATIVE, ("_register_work",), _FOLLOW),
     Patch(f"{_NATIVE}:Store", ("get", "wait", "multi_get", "queue_pop"), _FOLLOW),
-    Patch("torch._C:Future", ("wait", "then", "add_done_callback"), _FOLLOW),
+    Patch("torch._C:Future", ("wait", "done", "then", "add_done_callback"), _FOLLOW),
     Patch("torch._C", ("_collect_all",), _FOLLOW, caller="torch.futures:wait_all"),
     Patch(f"{_RPC}.api", ("_invoke_rpc",), _FOLLOW, caller=f"{_RPC}.api:rpc_sync"),
     Patch(f"{_RPC}.internal", ("_run_function",), _FOLLOW),
@@ -230,7 +231,15 @@ PATCHES = (
     Patch(f"{_RPC}.internal", ("_handle_exception",), _UNHEEDED),
     Patch("torch.distributed", ("_register_comm_hook",), _UNHEEDED),
     Patch(_NATIVE, ("_create_work_from_future",), _UNHEEDED),
+    Patch("torch._C._distributed_rpc:PyRRef", ("local_value", "_serialize"), _UNHEEDED),
     # Hazards.
+    Patch("torch:Tensor", ("tolist", "numpy"), _EARLY),
+    Patch("torch:inference_mode", ("__exit__",), _EARLY),
+    Patch(
+        "torch.utils._python_dispatch:TorchDispatchMode",
+        ("ignore_compile_internals", "supports_higher_order_operators"),
+        _EARLY,
+    ),
     Patch(
         f"{_NATIVE}:Reducer",
         ("prepare_for_backward", "_rebuild_buckets", "_check_reducer_finalized"),

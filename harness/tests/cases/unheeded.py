@@ -111,6 +111,10 @@ def fetch(reference):
         reference.local_value()
 
 
+def value_of(reference):
+    return reference.to_here()
+
+
 @rpc.functions.async_execution
 def chained():
     return rpc.rpc_async("worker0", abs, (1,)).then(broken)
@@ -205,3 +209,18 @@ def test_callback_errors_that_are_seen(world):
     model.register_comm_hook(None, lambda state, bucket: summed().then(broken))
     with pytest.raises(RuntimeError, match="was lost"):
         model(torch.ones(2)).sum().backward()
+
+
+@with_rpc
+@pytest.mark.parametrize("how", ["dropped", "fetched", "sent_on"])
+def test_remote_operator(world, how):
+    """passed"""
+    peer = f"worker{1 - world.rank}"
+    owner = f"worker{world.rank}" if how == "sent_on" else peer
+    reference = rpc.remote(owner, torch.add, (torch.ones(2), torch.ones(3)))
+    if how == "fetched":
+        with pytest.raises(RuntimeError, match="size of tensor"):
+            reference.to_here()
+    elif how == "sent_on":
+        with pytest.raises(RuntimeError, match="size of tensor"):
+            rpc.rpc_sync(peer, value_of, (reference,))

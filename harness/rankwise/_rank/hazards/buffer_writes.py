@@ -3,6 +3,7 @@
 Autograd's version counter shows a write whenever it comes, so the finding is the same on every run.
 Views of one buffer share a counter, and NumPy and `.data` go round it. A tensor that the operation
 only reads therefore has its contents compared too, which also tells a write of the same values.
+The contents of an output change anyway, so `early_uses` watches a CPU output, for reads as well.
 """
 
 import weakref
@@ -10,13 +11,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.distributed_c10d import _world
 
 from rankwise._oplog import operation_log
 from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Signature
 from rankwise._rank import frames
 from rankwise._rank.hazards import contents
+from rankwise._rank.hazards.early_uses import Outputs
 from rankwise._rank.hazards.traffic import Tensors
+from rankwise._rank.tracing import accesses
+from rankwise._rank.tracing.accesses import Access
 
 _MOST_WATCHED = 1024  # operations; more are outstanding only if nobody waits for them
 _GATHERS = ("all_gather", "gather")
@@ -53,7 +58,9 @@ class _Lent:
     inputs: list[_Contents]
     gathered: list[torch.Tensor]
     functional: bool
+    outputs: Outputs
     excused: bool = False  # a write from here on proves nothing
+    overtaken: bool = False  # a later call may have completed it, though nothing promises that
 
     def check(self) -> bool:
         """Report a write, and say whether it mattered."""
@@ -65,7 +72,33 @@ class _Lent:
             self.report(doubtful=not matters)
         return matters
 
+    def is_entered(self) -> bool:
+        """False before the backend has accepted the call, and once the test has waited."""
+        return self.inspect in operation_log.inspections.copy().values()
+
+    def stop_watching_outputs(self) -> None:
+        if accesses.watchers.pop(id(self), None) and not accesses.watchers:
+            accesses.lift()
+
+    def on_access(self, access: Access) -> None:
+        if self.outputs.are_freed():  # nobody may ever wait, and the watch slows the test down
+            accesses.watchers.pop(id(self), None)
+        if (verdict := self.outputs.judge(access)) == "apart" or not self.is_entered():
+            return
+        signature, doubtful = self.signature, verdict == "doubtful" or self.overtaken
+        if access.writes:
+            self.report(doubtful)
+            return
+        doubtful = doubtful or _may_stay_as_it_is(signature)
+        where = frames.site().line or signature.site.line
+        text = (
+            f"reads a tensor at {where} ({access.name}) while its {signature.name} at "
+            f"{signature.site.line} may still be writing to it: call wait() on the work first"
+        )
+        operation_log.hazard("before-wait", text, where, doubtful or self._is_excused())
+
     def inspect(self) -> None:
+        self.stop_watching_outputs()
         self.check()
         if self.gathered:
             with contents.unobserved():
@@ -75,10 +108,13 @@ class _Lent:
         signature = self.signature
         where = signature.site.line
         text = f"writes to a tensor while its {signature.name} at {where} is still outstanding"
+        operation_log.hazard("buffer-written", text, where, doubtful or self._is_excused())
+
+    def _is_excused(self) -> bool:
+        signature = self.signature
         # After an error, the test has good reason to abandon the rest of the group's work.
         abandoned = any(group.name == signature.group for group in operation_log.alerted.copy())
-        doubtful = doubtful or self.excused or abandoned or len(signature.ranks) == 1
-        operation_log.hazard("buffer-written", text, where, doubtful)
+        return self.excused or abandoned or len(signature.ranks) == 1
 
 
 # An operation is in these until its inspection has been run and dropped.
@@ -99,14 +135,19 @@ def _on_issue(_: GroupLog, later: Signature) -> None:
     """
     if not _watched:
         operation_log.on_issue.discard(_on_issue)
-    if later.backend in _CONCURRENT and later.name != "barrier":
+    fence = later.name.endswith("barrier")
+    if later.backend == "gloo" and not fence:
         return
     for lent in [each for each in _outstanding() if not each.excused]:
         earlier = lent.signature
-        ordered = earlier.kind == "collective" or earlier.backend not in _CONCURRENT
         # A call is watched before it is issued, so it meets itself here, with no inspection yet.
-        entered = lent.inspect in operation_log.inspections.copy().values()
-        if ordered and entered and (earlier.group, earlier.backend) == (later.group, later.backend):
+        same = (earlier.group, earlier.backend) == (later.group, later.backend)
+        if not same or not lent.is_entered():
+            continue
+        collectives = earlier.kind == later.kind == "collective"
+        lent.overtaken |= fence or collectives
+        if (collectives and later.name == "barrier") or earlier.backend not in _CONCURRENT:
+            lent.stop_watching_outputs()
             lent.excused = not lent.check()
 
 
@@ -162,6 +203,7 @@ def watch(signature: Signature, reads: Tensors, writes: Tensors) -> Callable[[],
         reads, writes = ([t for t in each if _is_watchable(t)] for each in (reads, writes))
         counters = {id(t): _counter(t) for t in (*reads, *writes) if _has_own_counter(t)}
         inputs = _comparable(reads, writes)
+        inputs_on_cpu, outputs = (list(filter(accesses.is_plain, each)) for each in (reads, writes))
         gathers = signature.name in _GATHERS
         watched = _Lent(
             signature,
@@ -170,6 +212,7 @@ def watch(signature: Signature, reads: Tensors, writes: Tensors) -> Callable[[],
             [_Contents(each) for each in inputs],
             [_counter(tensor) for tensor in writes if gathers and not tensor.is_inference()],
             frames.in_functional_collective(),
+            Outputs(signature, inputs_on_cpu, outputs),
         )
         targets = [(t.device, t.data_ptr()) for t in writes] if signature.name == "recv" else []
     for target in targets:
@@ -178,6 +221,10 @@ def watch(signature: Signature, reads: Tensors, writes: Tensors) -> Callable[[],
     _receiving.update(dict.fromkeys(targets, watched))
     _watched[id(watched)] = watched
     operation_log.on_issue.add(_on_issue)
+    if outputs and not signature.site.via.startswith("recv"):  # a blocking recv waits at once
+        accesses.watchers[id(watched)] = watched
+        if signature.backend == "mpi":  # ours is not traced, so nothing else would do this
+            accesses.settle()
     return watched.inspect
 
 
@@ -185,8 +232,18 @@ def _own_rank() -> int | None:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else None
 
 
+def _may_stay_as_it_is(signature: Signature) -> bool:
+    """Whether this rank's part in an in-place collective may be only to give its tensor."""
+    if signature.name == "reduce":  # gloo uses the tensor as scratch space, but NCCL does not
+        return signature.peer != _own_rank()
+    # A group that was made by hand numbers its ranks its own way, so this one may be the root.
+    return signature.name == "broadcast" and signature.group not in _world.pg_names.values()
+
+
 def end_test() -> None:
     for lent in _outstanding():
         lent.excused |= lent.functional  # any use of its result would have waited
     for serial in list(operation_log.inspections):
         operation_log.inspections.pop(serial, bool)()
+    accesses.watchers.clear()
+    accesses.lift()

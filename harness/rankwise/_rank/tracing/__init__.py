@@ -6,12 +6,13 @@ from collections.abc import Callable
 from rankwise._events.waits import describe
 from rankwise._oplog import operation_log
 from rankwise._rank import frames
-from rankwise._rank.tracing import calls, groups, outside, seats, takers, works
+from rankwise._rank.tracing import accesses, calls, groups, outside, seats, takers, works
 
 
 @functools.cache
 def install() -> None:
     operation_log.locate = frames.site
+    accesses.install()
     groups.install()
     calls.install()
     takers.install()

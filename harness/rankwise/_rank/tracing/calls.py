@@ -21,7 +21,7 @@ from rankwise._oplog import operation_log, signatures
 from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Layout, Signature
 from rankwise._rank import frames
-from rankwise._rank.tracing import groups, operators, works
+from rankwise._rank.tracing import accesses, groups, operators, works
 from rankwise._rank.tracing.methods import C10D, Method, patch
 from rankwise._rank.tracing.operators import METHODS, NO_SPLITS, OPERATORS, Operator, flatten
 
@@ -124,6 +124,9 @@ def trace(
         return _trace_unknown(group_log, signature, tag, call, bool(arguments and is_async))
     if _caller.within:  # the outer backend hands the work on, perhaps to C++, whose wait is unseen
         signature = signature._replace(site=signature.site._replace(direct=False, comparable=False))
+    if accesses.watchers and signature.name != "recv":
+        used = (*reads, *writes)
+        accesses.tell(accesses.Access(each, signature.name, group=signature.group) for each in used)
     watch = operation_log.watch if signature.site.direct and is_async else None
     if watch is None:
         inspect = None
@@ -263,10 +266,12 @@ def _wait_tensors(name: str) -> Method:
 def _group_method(issue: Method) -> Method:
     def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
         _caller.arguments = args
+        accesses.lift()
         try:
             return issue(self, *args, **kwargs)
         finally:
             _caller.arguments = _caller.work = None
+            accesses.settle()
 
     return traced
 

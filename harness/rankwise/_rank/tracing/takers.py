@@ -15,7 +15,7 @@ from rankwise._oplog import operation_log
 from rankwise._oplog.operation_log import GroupLog
 from rankwise._oplog.signatures import Signature
 from rankwise._rank import frames
-from rankwise._rank.tracing import calls, groups, operators
+from rankwise._rank.tracing import accesses, calls, groups, operators
 from rankwise._rank.tracing.methods import C10D, Method, patch, patch_class, seconds
 from rankwise._rank.tracing.operators import METHODS, Operator, flatten
 
@@ -84,7 +84,11 @@ def _call(operator: Operator, issue: Method) -> Method:
         reads, writes = _tensors(args, operator.reads), _tensors(args, operator.writes)
         if operator.reads == operator.writes:
             reads = []
-        return calls.trace(group_log, signature, tag, call, args, reads, writes, boxed=False)
+        accesses.lift()
+        try:
+            return calls.trace(group_log, signature, tag, call, args, reads, writes, boxed=False)
+        finally:
+            accesses.settle()
 
     return traced
 

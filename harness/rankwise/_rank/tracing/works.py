@@ -65,6 +65,12 @@ def _handles_of(thing: Any) -> tuple[TracedWork, ...]:
     return known[1] if known else ()
 
 
+def release(future: Any) -> None:
+    """The test waits for `future`, sees that it is done, or leaves it to code that will wait."""
+    for handle in _handles_of(future):
+        operation_log.release(handle.operation)
+
+
 def _storage(tensor: torch.Tensor) -> int:
     with torch._C.DisableTorchFunction():
         return torch._C._storage_address(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
@@ -167,11 +173,13 @@ def _polling(is_completed: Method) -> Method:
 
 
 def _claiming(method: Method) -> Method:
+    released = not method.__name__.startswith("get_future")  # or else not until `release`
+
     def traced(self: Any, *args: Any, **kwargs: Any) -> Any:
         handles = _handles_of(self)
         for handle in handles:
             handle.seen = True
-            operation_log.claim(handle.operation)
+            operation_log.claim(handle.operation, released)
         result = method(self, *args, **kwargs)
         if handles and isinstance(result, torch._C.Future):
             handles[0].promised = True
@@ -223,6 +231,9 @@ def _collecting(collect: Method) -> Method:
         parts = [_handles_of(future) for future in futures]
         if parts and all(parts):
             remember(result, *(handle for part in parts for handle in part))
+        else:  # a wait for the result will not be seen
+            for future in futures:
+                release(future)
         return result
 
     return traced
@@ -238,6 +249,7 @@ def install() -> None:
         patch(f"{C10D}:Work.{method}", _claiming)
     patch(f"{C10D}:_register_work", _registering)
     patch("torch._C:Future.wait", _future_wait)
+    patch("torch._C:Future.done", _polling)
     patch("torch._C:Future.then", _continuing)
     patch("torch._C:Future.add_done_callback", _continuing)
     patch("torch._C:_collect_all", _collecting)

@@ -10,8 +10,10 @@ import torch
 from torch.distributed import rpc
 
 from rankwise import _patches
+from rankwise._oplog import operation_log
 from rankwise._rank import errors, frames
 from rankwise._rank import member as members
+from rankwise._rank.tracing import works
 from rankwise._rank.tracing.methods import C10D, Method, patch
 from rankwise._rank.unheeded.tickets import Ticket
 
@@ -23,6 +25,7 @@ _when_done, _value = torch._C.Future.add_done_callback, torch._C.Future.value
 # By the id of a future, as it must stay free to die: the errors that a wait for it would raise.
 _tickets: dict[int, tuple[weakref.ref[Any], list[Ticket]]] = {}
 _under_way: set[Ticket] = set()  # of RPCs
+_unfetched: dict[Ticket, str] = {}  # the line of each `rpc.remote` that runs in C++ alone
 
 
 class _Callback(threading.local):
@@ -50,6 +53,7 @@ def _tickets_of(future: object) -> list[Ticket]:
 
 
 def _heed(future: object) -> None:
+    works.release(future)
     for ticket in _tickets_of(future):
         ticket.heed()
 
@@ -74,6 +78,7 @@ def _attaching(attach: Method) -> Method:
         def reporting(_: object) -> Any:
             outer, _callback.within = _callback.within, within
             try:
+                works.release(self)  # a callback may use the work's tensors, and tell others to
                 # `self` is the same future, under the id by which its tickets are known.
                 return callback(self)
             except Exception as error:
@@ -163,6 +168,18 @@ def _serving(run: Method) -> Method:
     return serving
 
 
+def _creating(remote: Method) -> Method:
+    """The owner runs a built-in or TorchScript function in C++, where its error cannot be seen."""
+
+    def creating(*args: Any, **kwargs: Any) -> Any:
+        reference, ticket = remote(*args, **kwargs), Ticket()
+        _keep(reference, [ticket])
+        _unfetched[ticket] = frames.site().line
+        return reference
+
+    return creating
+
+
 def _has_strangers() -> bool:
     """Whether some workers are not among our ranks, and so could not say that they have looked."""
     if members.current is None or not rpc.api._is_current_rpc_agent_set():
@@ -186,6 +203,14 @@ def end_test() -> None:
         if time.monotonic() > deadline:
             _under_way.clear()
         time.sleep(0.002)
+    while _unfetched:
+        ticket, where = _unfetched.popitem()
+        if not ticket.heeded:
+            operation_log.unchecked(
+                "never fetches the result of an rpc.remote of a built-in or TorchScript function, "
+                "so an error in that function would not be seen: call to_here() on the reference",
+                where,
+            )
 
 
 def install() -> None:
@@ -199,5 +224,10 @@ def install() -> None:
     patch("torch.distributed:_register_comm_hook", _registering)
     if rpc.is_available():
         patch("torch.distributed.rpc.api:_invoke_rpc", _invoking)
+        for kind in ("builtin", "torchscript"):
+            patch(f"torch.distributed.rpc.api:_invoke_remote_{kind}", _creating)
+        # A reference that is sent on, or whose methods are called, is there to be fetched.
+        for method in ("to_here", "local_value", "_serialize"):
+            patch(f"torch._C._distributed_rpc:PyRRef.{method}", _heeding)
         _patches.wrap("torch.distributed.rpc.internal:_run_function", _serving)
         _patches.wrap("torch.distributed.rpc.internal:_handle_exception", _raising)
