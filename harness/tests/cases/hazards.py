@@ -169,6 +169,7 @@ def images(channels_last):
     return torch.ones(1, 2, 3, 4).to(memory_format=order)
 
 
+@by_default
 def test_one_rank_has_its_channels_last(world):
     r"""failed: ^hazard: rank 1 .* with its channels last, but ranks 0, 2 .*\[shape\]"""
     dist.all_reduce(images(world.rank == 1))
@@ -177,6 +178,14 @@ def test_one_rank_has_its_channels_last(world):
 def test_all_ranks_have_their_channels_last(world):
     """passed"""
     dist.all_reduce(images(True))
+
+
+@by_default
+def test_channels_last_that_moves_no_element(world):
+    """passed"""
+    order = torch.channels_last if world.rank == 1 else torch.contiguous_format
+    for shape in ((2, 1, 3, 4), (2, 3, 1, 1)):
+        dist.all_reduce(torch.ones(shape).to(memory_format=order))
 
 
 def test_differentiable_reductions_cross(world):
