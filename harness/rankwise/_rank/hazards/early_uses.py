@@ -17,7 +17,7 @@ from rankwise._rank.tracing.accesses import Access
 _SELECTING = re.compile("index|masked_|scatter|gather|take|put|embedding|where|copy|clone|^to$")
 
 
-class _Place(NamedTuple):
+class _Extent(NamedTuple):
     """A tensor's bytes within its storage, as the arguments of `as_strided`."""
 
     shape: tuple[int, ...]
@@ -25,7 +25,7 @@ class _Place(NamedTuple):
     start: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Place":
+    def of(cls, tensor: torch.Tensor) -> "_Extent":
         size = tensor.itemsize
         strides = (each * size for each in tensor.stride())
         return cls((*tensor.shape, size), (*strides, 1), int(tensor.storage_offset()) * size)
@@ -41,13 +41,13 @@ class Outputs:
 
     def __init__(self, signature: Signature, reads: Tensors, writes: Tensors) -> None:
         self._group = signature.group
-        self._places: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[_Place, bool]]]
+        self._places: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[_Extent, bool]]]
         self._places = weakref.WeakKeyDictionary()
         for tensor in writes:
-            self._places.setdefault(tensor.untyped_storage(), []).append((_Place.of(tensor), True))
+            self._places.setdefault(tensor.untyped_storage(), []).append((_Extent.of(tensor), True))
         # A rank may gather in place, and its own part of the output then stays as it is.
         for tensor in reads if signature.name.endswith("gather") else ():
-            self._places.get(tensor.untyped_storage(), []).append((_Place.of(tensor), False))
+            self._places.get(tensor.untyped_storage(), []).append((_Extent.of(tensor), False))
 
     def are_freed(self) -> bool:
         return not self._places
@@ -56,7 +56,7 @@ class Outputs:
         places = self._places.get(access.tensor.untyped_storage())
         if not places or not access.tensor.numel():
             return "apart"
-        used = _Place.of(access.tensor)
+        used = _Extent.of(access.tensor)
         if all(used.stop <= each.start or each.stop <= used.start for each, _ in places):
             return "apart"
         # Two columns of a matrix span the same bytes and share none, so each byte is marked.
