@@ -32,13 +32,13 @@ HAZARDS = {
         "Pass find_unused_parameters=True if a parameter may go unused. Call the wrapper, not its "
         ".module, and run the last backward pass of a step outside no_sync()."
     ),
-    # The simulator's own words hold the cure.
+    # The finding's own words hold the cure.
     "before-wait": "",
     "stream-race": "",
     "record-stream": "",
 }
 # These hazards prove a wrong result, so they fail their test unless the finding is doubtful.
-PROOFS = ("message-dtype", "buffer-written", "ddp-unreduced", "before-wait", "stream-race")
+PROOFS = ("shape", "message-dtype", "buffer-written", "ddp-unreduced", "before-wait", "stream-race")
 CURES = ERRORS | HAZARDS
 _NO_GROUP = Group("", ())
 

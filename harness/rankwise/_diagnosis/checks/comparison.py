@@ -187,8 +187,13 @@ def hazards(match: Match) -> Iterator[Difference]:
     """Of a complete match that has no errors."""
     calls, first = _sorted(match), match.calls[0].signature
     if first.kind == "collective":
-        yield from _vote("shape", calls, _shape, "with shape {}".format)
-        yield from _vote("shape", calls, lambda s: s.order or None, "with its {}".format)
+        for found in _vote("shape", calls, _shape, "with shape {}".format):
+            yield found._replace(doubtful=True)
+        # Only a tensor whose two orders differ counts as having its channels last, so ranks that
+        # agree on the shape are sure to pair the wrong elements.
+        for found in _vote("shape", calls, lambda s: s.order or None, "with its {}".format):
+            alike = len({call.signature.shape for call in calls}) == 1
+            yield found._replace(doubtful=not alike)
         if first.name in _COMBINING:
             yield from _routes(calls)
     elif first.kind in MESSAGES and (pair := _send_and_recv(calls)):
@@ -201,7 +206,7 @@ def hazards(match: Match) -> Iterator[Difference]:
         elif sent[1] != room[1]:
             yield _into("message-size", send, recv)
         elif _shape(send.signature) != _shape(recv.signature):
-            yield _into("shape", send, recv)
+            yield _into("shape", send, recv)._replace(doubtful=True)
         if send.turn and recv.turn and send.turn != recv.turn:
             how = (
                 f" as its recv number {recv.turn} from that rank, whose send number {send.turn} it "
