@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from rankwise._events.findings import ERRORS, PROOFS
+from rankwise._events.findings import ERRORS, FAIL_BY_DEFAULT
 
 from . import programs
 from .programs import Program
@@ -35,7 +35,9 @@ def _objection(program: Program, case: ElementTree.Element | None, checks: str) 
     text = "" if ending is None else ending.text or ""
     if not program.fault:
         return None if ending is None else f"it is legal, but was accused:\n{text}"
-    fails = program.fault in (*ERRORS, *PROOFS) and program.fault != "shape"  # planted as doubtful
+    fails = (
+        program.fault in (*ERRORS, *FAIL_BY_DEFAULT) and program.fault != "shape"
+    )  # planted as doubtful
     if checks == "default" and not fails:
         listed = "\n".join(each.attrib["value"] for each in case.iter("property"))
         if ending is None and re.search(

@@ -49,6 +49,7 @@ def history_of(folder, outcomes, **each_run):
         ("rrrrrrrrrr", "flaky", 0),
         (".F...F........FFFFFF", "known", 14),
         ("F.F.FF.F.F" + "." * 40, "fixed", 9),
+        (".F..F" + "." * 60, "fixed", 4),
     ],
 )
 def test_states(tmp_path, outcomes, state, first_bad):

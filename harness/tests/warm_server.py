@@ -88,7 +88,7 @@ def serve(client):
     for trunk in trunks:
         while not trunk.loaded:
             trunk.await_news(lambda source, _: select.select([source], [], []))
-        assert trunk.hazard is None, trunk.hazard
+        assert trunk.why_unsafe is None, trunk.why_unsafe
     while True:
         request = client.recv()
         if (pid := os.fork()) == 0:

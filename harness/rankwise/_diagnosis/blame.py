@@ -8,7 +8,7 @@ from rankwise._diagnosis.deadlock import waited_for
 from rankwise._diagnosis.symptoms import grouped, only
 from rankwise._diagnosis.verdict import Cause, Symptom, Verdict
 from rankwise._events.causes import CauseFacts
-from rankwise._events.findings import CURES, ERRORS, HAZARDS, PROOFS, Checked, CheckFinding
+from rankwise._events.findings import CURES, ERRORS, FAIL_BY_DEFAULT, HAZARDS, Checked, CheckFinding
 from rankwise._events.injection import Injected
 from rankwise._events.reports import Problem, Stalled
 from rankwise._events.waits import Operation, describe
@@ -54,7 +54,7 @@ def with_hazards(verdict: Verdict, events: Sequence[Record]) -> Verdict:
     if any(each.lost or each.fault.kind == "partition" for each in only(Injected, events)):
         cut_short = (*_AT_THE_END, "ddp-unreduced")
     found = tuple(f for f in findings(events) if f.name in HAZARDS and f.name not in cut_short)
-    fatal = [f for f in found if f.name in PROOFS and not f.doubtful]
+    fatal = [f for f in found if f.name in FAIL_BY_DEFAULT and not f.doubtful]
     if verdict.outcome == "skipped":  # it may have stopped short of averaging its replicas
         fatal = [f for f in fatal if f.name != "ddp-unreduced"]
     elif any(checked.strict for checked in only(Checked, events)):

@@ -38,7 +38,14 @@ HAZARDS = {
     "record-stream": "",
 }
 # These hazards prove a wrong result, so they fail their test unless the finding is doubtful.
-PROOFS = ("shape", "message-dtype", "buffer-written", "ddp-unreduced", "before-wait", "stream-race")
+FAIL_BY_DEFAULT = (
+    "shape",
+    "message-dtype",
+    "buffer-written",
+    "ddp-unreduced",
+    "before-wait",
+    "stream-race",
+)
 CURES = ERRORS | HAZARDS
 
 

@@ -37,7 +37,7 @@ class Loaded(wire.Record):
     """A template's answer, once its imports are done."""
 
     variables: tuple[str, ...]  # those that the imports read
-    hazard: str | None  # why this process is unsafe to fork
+    why_unsafe: str | None  # why this process is unsafe to fork
     imported: tuple[str, ...] = ()  # modules that a root could import ahead, for later templates
     made: str | None = None  # what the imports made that two forks would share
 
@@ -98,8 +98,12 @@ def _import_template(load: Load, on_first_read: Callable[[str], None]) -> BaseEx
 def _describe(error: BaseException | None, known: int) -> Loaded:
     if error is not None:
         traceback.print_exception(error)
-    hazard = fork_safety.hazard() if error is None else f"an import raised {type(error).__name__}"
-    return Loaded(imports.variables_read(), hazard, imports.heavy_since(known), shared_state.made())
+    why_unsafe = (
+        fork_safety.why_unsafe() if error is None else f"an import raised {type(error).__name__}"
+    )
+    return Loaded(
+        imports.variables_read(), why_unsafe, imports.heavy_since(known), shared_state.made()
+    )
 
 
 def _preload(request: Request) -> Any:

@@ -136,8 +136,8 @@ class LocalLauncher:
     def _hear(self, template: Template, wait: Waiter) -> None:
         template.await_news(wait)
         self._variables |= template.variables
-        if template.hazard is not None:
-            self._avoid(template.hazard, preloaded=bool(template.preloaded))
+        if template.why_unsafe is not None:
+            self._avoid(template.why_unsafe, preloaded=bool(template.preloaded))
         elif template.loaded:
             self._shared.imported.update(dict.fromkeys(template.imported))
             self._single_use = template.single_use
@@ -146,7 +146,7 @@ class LocalLauncher:
                     f"rankwise: each rank imports the test file itself, because {template.made}"
                 )
 
-    def _avoid(self, hazard: str, preloaded: bool) -> None:
+    def _avoid(self, why_unsafe: str, preloaded: bool) -> None:
         """A template is unsafe to fork. Try again without our preloads, and then stop forking."""
         for template in self.templates:
             template.spent = True
@@ -156,11 +156,13 @@ class LocalLauncher:
         else:
             self._forks = False
             self._variables.add(NODE)
-            self._shared.tell_once(f"rankwise: ranks start as fresh interpreters, because {hazard}")
+            self._shared.tell_once(
+                f"rankwise: ranks start as fresh interpreters, because {why_unsafe}"
+            )
 
     def _new_template(self, context: Context, wait: Waiter) -> Template:
         root = self._shared.warm_root(self.recipe, context, wait) if self._preloads else None
-        parent = root if root and root.hazard is None else None
+        parent = root if root and root.why_unsafe is None else None
         template = Template(self._shared.keeper, parent, self.recipe, context, is_root=False)
         self.templates[template] = self._generation
         return template

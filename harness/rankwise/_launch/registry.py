@@ -65,12 +65,12 @@ class ProcessRegistry:
         return self._roots[-1]
 
     def warm_root(self, recipe: Recipe, context: Context, wait: Waiter) -> Template:
-        """Waits for a root that fits and has loaded all of `imported`, or that has a hazard."""
+        """Waits for a root that fits and has loaded all of `imported`, or that is unsafe to fork."""
         while True:
             root = self.root(recipe, context)
-            while not root.is_ready and root.hazard is None:
+            while not root.is_ready and root.why_unsafe is None:
                 root.await_news(wait)
-            if root.hazard or (root.fits(context) and not root.preload(self.imported)):
+            if root.why_unsafe or (root.fits(context) and not root.preload(self.imported)):
                 return root
 
     def launcher(self, recipe: Recipe, fresh: bool) -> LocalLauncher:

@@ -84,7 +84,7 @@ class Template(ForkClient):
         self.variables: set[str] = set()  # those that its imports read
         self.imported: tuple[str, ...] = ()
         self.loaded = False
-        self.hazard: str | None = None  # why forking it is unsafe
+        self.why_unsafe: str | None = None  # why forking it is unsafe
         self.made: str | None = None  # what its imports made that two forks would share
         self.spent = False  # whether it is to start no more ranks
         self._keeper = keeper
@@ -100,7 +100,7 @@ class Template(ForkClient):
 
     @property
     def is_ready(self) -> bool:
-        return self.loaded and self._preloading is None and self.hazard is None
+        return self.loaded and self._preloading is None and self.why_unsafe is None
 
     def fits(self, context: Context) -> bool:
         return same_imports(self.process.context, context, self.variables)
@@ -125,7 +125,7 @@ class Template(ForkClient):
     def _take(self, news: Loaded | Reading) -> None:
         self.variables.update(news.variables)
         if isinstance(news, Loaded):
-            self.loaded, self.hazard = True, news.hazard
+            self.loaded, self.why_unsafe = True, news.why_unsafe
             self.made = self.made or news.made
             self.imported = self.imported or news.imported
 

@@ -29,7 +29,7 @@ def left(item: pytest.Item) -> float | None:
 
 @contextlib.contextmanager
 def taken_over(item: pytest.Item) -> Iterator[None]:
-    """Stop the timer, if one runs, while ranks run whose plan has what was `left` as its limit."""
+    """Pause the timer, if one runs, while the ranks run. Their plan enforces the time left."""
     if _TIMER not in item.stash:
         yield
         return

@@ -194,7 +194,10 @@ def _is_flaky(trials: Sequence[Observation]) -> bool:
 
     # A flaky test can be mended, or break for good: then its latest streak is too long for luck.
     if not is_failing:
-        return (1 - failures / len(trials)) ** len(latest) >= _TOO_UNLIKELY
+        # The last trial passed. Had the failures fallen among the others at random, this is the
+        # chance that all of them would have come before the streak.
+        before, others = len(trials) - len(latest), len(trials) - 1
+        return math.comb(before, failures) / math.comb(others, failures) >= _TOO_UNLIKELY
     if len(latest) <= _BRIEF or any(trial.entry.status == results.FLAKY for trial in latest):
         return True
     rate_before = (failures - len(latest) + 1) / (len(trials) - len(latest) + 2)

@@ -1,4 +1,4 @@
-"""Asks the ranks what they wait for, a round at a time, and keeps the rounds worth comparing."""
+"""Asks the ranks what they wait for, in rounds. Deadlock proofs and the SLOW notice use these."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -39,7 +39,7 @@ class Probes:
             self.rounds[-1].snapshots[snapshot.rank] = snapshot
 
     def apart(self, seconds: float) -> tuple[Round, Round] | None:
-        """The latest round, after the last one that is `seconds` older. Older ones are dropped."""
+        """An earlier round and the latest, at least `seconds` apart. Older rounds are dropped."""
         rounds = self.rounds
         while len(rounds) > 2 and rounds[-1].at - rounds[1].at >= seconds:
             del rounds[0]

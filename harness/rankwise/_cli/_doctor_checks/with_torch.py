@@ -44,7 +44,7 @@ def findings() -> Iterator[Finding]:
     built = [name for name in known if getattr(dist, f"is_{name}_available", bool)()]
     detail = f"torch was built with {', '.join(built) or 'none'}"
     yield Finding("backends", "gloo" in built, detail, "Tests on CPUs need a torch with gloo.")
-    hazard = fork_safety.hazard()
+    hazard = fork_safety.why_unsafe()
     yield Finding(
         "fork",
         hazard is None,

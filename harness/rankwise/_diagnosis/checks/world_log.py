@@ -11,7 +11,7 @@ from rankwise._diagnosis.checks import comparison, leftovers
 from rankwise._diagnosis.checks.group_order import GroupOrder
 from rankwise._diagnosis.checks.matching import MESSAGES, LoggedCall, Match, Matcher, channel
 from rankwise._diagnosis.checks.numbering import Numbering
-from rankwise._events.findings import CURES, PROOFS, Checked, CheckFinding
+from rankwise._events.findings import CURES, FAIL_BY_DEFAULT, Checked, CheckFinding
 from rankwise._events.waits import Operation, Snapshot
 from rankwise._oplog.operation_log import UNCHECKED
 from rankwise._oplog.ring import Entry, Moment
@@ -224,7 +224,9 @@ class WorldLog:
         self._add(self._hazards, found)
 
     def _add(self, hazards: dict[tuple[str, str, bool], CheckFinding], found: CheckFinding) -> None:
-        if found.name in self._allowed or (len(hazards) >= _MOST_KEPT and found.name not in PROOFS):
+        if found.name in self._allowed or (
+            len(hazards) >= _MOST_KEPT and found.name not in FAIL_BY_DEFAULT
+        ):
             return
         # One line of the test may escape the checks for several reasons.
         key = found.text if found.name == UNCHECKED else found.name, found.where, found.doubtful

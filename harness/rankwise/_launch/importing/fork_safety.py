@@ -29,7 +29,7 @@ def configuring_plugins() -> Iterator[None]:
     _of_plugins.update(set(threading.enumerate()) - before)
 
 
-def hazard() -> str | None:
+def why_unsafe() -> str | None:
     """Why a forked child could not be trusted, or None."""
     import torch
 

@@ -50,7 +50,7 @@ _layouts: dict[tuple[Any, ...], Layout] = {}
 def layout_of(tensor: torch.Tensor) -> Layout:
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
         return signatures.layout(tensor)
-    key = tensor.dtype, tensor.shape
+    key = tensor.dtype, tensor.shape  # these must decide every field of a contiguous Layout
     if (known := _layouts.get(key)) is None:
         if len(_layouts) >= 1024:
             _layouts.clear()
@@ -69,7 +69,7 @@ def _reduction(arguments: tuple[Any, ...] | None, boxed: Any) -> str:
 
 @contextlib.contextmanager
 def within(group_log: GroupLog | None) -> Iterator[None]:
-    """While a backend of unknown habits has the call, further calls are its way to serve it."""
+    """Ignore the calls that an unrecognised backend makes in order to serve this one."""
     outer = _caller.within
     _caller.within = (*outer, group_log)
     try:
