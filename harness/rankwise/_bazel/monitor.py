@@ -14,9 +14,9 @@ from .. import _origin, _secrets, _settings
 from .._formats import run_record, schema
 from .._formats.properties import BUNDLE
 from . import junit, scratch, shared_memory, verdict
+from .log import Log
 
 _STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
-_AWAITED = {*_STOP_SIGNALS, signal.SIGCHLD}
 _DUMP_STACKS = signal.SIGRTMIN + 9
 _PR_SET_PDEATHSIG = 1
 # After SIGTERM, Bazel waits 15 s by default before SIGKILL, and other executors may wait less.
@@ -43,10 +43,12 @@ def main(argv: list[str]) -> int:
     writer = run_record.RecordWriter(records, header, private=True)
     first_shard = int(os.environ.get("TEST_SHARD_INDEX") or 0) == 0
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_AWAITED, _DUMP_STACKS})
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_STOP_SIGNALS, _DUMP_STACKS})
+    log = Log(records)
     child = os.fork()
     if child == 0:
         _die_with(parent)
+        log.redirect()
         faulthandler.register(_DUMP_STACKS, stacks)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return _run_pytest(writer, settings, sources, arguments)
@@ -65,7 +67,8 @@ def main(argv: list[str]) -> int:
         if exit_code is None:
             return False
         for cause in [*run.errors, *(test.causes[-1] for test in cut_short)]:
-            print(f"\nrankwise: {cause.summary}\n{cause.detail}".rstrip(), file=sys.stderr)
+            text = f"\nrankwise: {cause.summary}\n{cause.detail}".rstrip()
+            print(_secrets.cut(text), file=sys.stderr)
         if record.infrastructure and (path := os.environ.get("TEST_INFRASTRUCTURE_FAILURE_FILE")):
             why = " ".join(_secrets.cut(record.infrastructure[0]).split())
             Path(path).write_text(f"rankwise\n{why}\n", "utf-8", errors="backslashreplace")
@@ -73,7 +76,8 @@ def main(argv: list[str]) -> int:
             Path(premature_exit).unlink(missing_ok=True)
         return not run.is_red
 
-    exit_code, stopped = _wait(child, on_slow_stop=lambda: report(None, True))
+    exit_code, stopped = _wait(child, log, on_slow_stop=lambda: report(None, True))
+    log.pass_on(is_last=True)
     return 0 if report(exit_code, stopped) else 1
 
 
@@ -123,29 +127,29 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _wait(child: int, on_slow_stop: Callable[[], object]) -> tuple[int, bool]:
+def _wait(child: int, log: Log, on_slow_stop: Callable[[], object]) -> tuple[int, bool]:
     """Returns the child's exit code, and whether we were told to stop."""
-    while signal.sigwait(_AWAITED) not in _STOP_SIGNALS:
-        if (exit_code := _reap(child, 0)) is not None:
+    while not signal.sigpending() & _STOP_SIGNALS:
+        if (exit_code := _reap(child, log, 0)) is not None:
             return exit_code, bool(signal.sigpending() & _STOP_SIGNALS)
     # faulthandler answers from C, so this works on a test that never returns to the interpreter.
     os.kill(child, _DUMP_STACKS)
     os.kill(child, signal.SIGTERM)
-    if (exit_code := _reap(child, _FIRST_REPORT_SECONDS)) is None:
+    if (exit_code := _reap(child, log, _FIRST_REPORT_SECONDS)) is None:
         on_slow_stop()
-        exit_code = _reap(child, _GRACE_SECONDS)
+        exit_code = _reap(child, log, _GRACE_SECONDS)
     if exit_code is None:
         os.kill(child, signal.SIGKILL)
         exit_code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     return exit_code, True
 
 
-def _reap(child: int, seconds: float) -> int | None:
+def _reap(child: int, log: Log, seconds: float) -> int | None:
     deadline = time.monotonic() + seconds
     while True:
+        log.pass_on()
         pid, status = os.waitpid(child, os.WNOHANG)
         if pid:
             return os.waitstatus_to_exitcode(status)
-        if (left := deadline - time.monotonic()) <= 0:
+        if time.monotonic() >= deadline:
             return None
-        signal.sigtimedwait({signal.SIGCHLD}, left)

@@ -13,8 +13,8 @@ def create() -> int:
     return descriptor
 
 
-def read(descriptor: int) -> bytes:
-    return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+def read(descriptor: int, start: int = 0) -> bytes:
+    return os.pread(descriptor, os.fstat(descriptor).st_size - start, start)
 
 
 def read_text(descriptor: int) -> str:

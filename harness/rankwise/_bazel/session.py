@@ -1,6 +1,8 @@
 """The process that runs pytest."""
 
 import faulthandler
+import importlib.util
+import itertools
 import os
 import signal
 from contextlib import ExitStack
@@ -37,7 +39,19 @@ def run(writer: RecordWriter, settings: Settings, sources: list[str], arguments:
         stack.enter_context(lcov.measuring())
         plugin = BazelPlugin(writer, sources)
         _stop_on_sigterm(writer, plugin)
-        return int(pytest.main([*_options(sources), *sources, *arguments], plugins=[plugin]))
+        options = [*_options(sources), *_soft_assertions(arguments)]
+        return int(pytest.main([*options, *sources, *arguments], plugins=[plugin]))
+
+
+def _soft_assertions(arguments: list[str]) -> list[str]:
+    """Loads pytest-check if the suite has it. Without its plugin, a failed check fails no test.
+
+    It is loaded by an option, so that a bundle loads it too. `check` is the same plugin's other
+    name, and pytest refuses to load a plugin under two names.
+    """
+    is_named = ("-p", "check") in itertools.pairwise(arguments) or "-pcheck" in arguments
+    is_wanted = not is_named and importlib.util.find_spec("pytest_check")
+    return ["-p", "pytest_check.plugin"] if is_wanted else []
 
 
 def _options(sources: list[str]) -> list[str]:

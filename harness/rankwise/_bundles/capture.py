@@ -135,5 +135,5 @@ def bundle_crash(
         bundle = bundle_of(run, test, run.root / test.partition("::")[0], failure)
         return str(archive.write(bundle, Path(folder)))
     except Exception as error:
-        print(f"rankwise: no bundle for {test}: {error}", file=sys.stderr)
+        print(_secrets.cut(f"rankwise: no bundle for {test}: {error}"), file=sys.stderr)
         return None

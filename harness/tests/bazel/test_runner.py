@@ -341,6 +341,39 @@ def test_a_failure_survives_a_crash_in_its_teardown(runner):
     assert failure.get("message") == "assert 1 == 2" and "exited with code 0" in failure.text
 
 
+@pytest.mark.parametrize("arguments", [[], ["-p", "check"]])
+def test_a_soft_assertion_fails_its_test(runner, arguments):
+    pytest.importorskip("pytest_check")  # Bazel runs this file too, and its runtime lacks that
+    source = "from pytest_check import check\ndef test_soft(): check.equal(1, 2)\ndef test_b(): ..."
+    result = runner.run(source, *arguments)
+    assert (result.code, result.outcomes) == (1, {"test_soft": "failure", "test_b": "passed"})
+
+
+def test_the_log_has_no_secret_and_all_else_up_to_a_crash(runner):
+    source = """
+        import os
+        def test_fails(): raise ValueError("given " + os.environ["HF_TOKEN"])
+        def test_crashes():
+            os.environ["API_KEY"] = made = "9z8y7x6w5v4u3t2s"[::-1]
+            print("filler\\n" * 50_000, os.environ["HF_TOKEN"], flush=True)
+            os.write(2, f"last words {made}".encode())
+            os.kill(os.getpid(), 9)
+    """
+    log = runner.run(source, "-s", HF_TOKEN="a1b2c3d4e5f6g7").log
+    assert log.count("filler\n") == 50_000 and "last words [redacted]\n" in log
+    assert "a1b2c3d4e5f6g7" not in log
+    log = runner.run(source, "-k", "fails", HF_TOKEN="a1b2c3d4e5f6g7").log
+    assert "ValueError: given [redacted]" in log and "a1b2c3d4e5f6g7" not in log
+
+
+def test_the_log_names_the_running_test_after_a_kill(runner):
+    process = runner.start(hanging("time.sleep(60)"))
+    runner.wait_for("hanging")
+    time.sleep(1)
+    os.killpg(process.pid, signal.SIGKILL)
+    assert process.communicate(timeout=60)[0].endswith("probe.py::test_hang ")
+
+
 def hanging(statement):
     return f"""
         import ctypes, pathlib, time
