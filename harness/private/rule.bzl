@@ -140,7 +140,7 @@ def _distributed_test_impl(ctx):
 
     # A bundle stores these locks, so that `rankwise repro` can install the runtime elsewhere.
     locks = [lock for lock in ctx.files._locks if lock.basename in ("cpu.json", ctx.attr.hardware + ".json")]
-    runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files._harness + locks, sources).merge_all([
+    runfiles = ctx.runfiles(ctx.files.srcs + ctx.files.data + ctx.files.pytest_configurations + ctx.files._harness + locks, sources).merge_all([
         target[DefaultInfo].default_runfiles
         for target in ctx.attr.runtime + libraries + ctx.attr.data
     ])
@@ -176,6 +176,10 @@ distributed_test = rule(
         "launcher": attr.string(mandatory = True),
         "max_skips": attr.int(default = -1),
         "nodes": attr.int(default = 1),
+        "pytest_configurations": attr.label_list(
+            doc = "The package's own. They are not added to `data`, which may list them already.",
+            allow_files = True,
+        ),
         "remote": attr.bool(),
         "requirements": attr.string_list(),
         "runtime": attr.label_list(

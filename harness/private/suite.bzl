@@ -17,6 +17,7 @@ _IS_SIMULATED = Label("//toolchains:is_simulated")
 _NEEDS_LOCAL_DEVICES = Label("//toolchains:needs_local_devices")
 _SIMULATOR = Label("//harness:simulator")
 _REAL_DEVICES = Label("//toolchains:real_devices")
+_PYTEST_CONFIGURATIONS = ["pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"]
 
 def distributed_suite(
         name,
@@ -117,6 +118,7 @@ def distributed_suite(
             launcher = launcher,
             deps = deps,
             data = data,
+            pytest_configurations = native.glob(_PYTEST_CONFIGURATIONS, allow_empty = True),
             env = env,
             adopt = adopt,
             max_skips = max_skips,

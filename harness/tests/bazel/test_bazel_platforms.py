@@ -43,7 +43,7 @@ BUILD = """
     filegroup(name = "kernels", srcs = ["kernels.txt"],
               target_compatible_with = ["//toolchains:cuda"])
     distributed_suite(name = "probe", srcs = ["probe.py"], world_size = 1,
-                      data = [":library", ":user", "pyproject.toml", "tox.ini"],
+                      data = [":library", ":user", "pyproject.toml"],
                       target_compatible_with = [":lab"])
     distributed_suite(name = "probe", srcs = ["probe.py"], hardware = ["cuda"],
                       data = [":library", ":kernels"],
@@ -52,6 +52,7 @@ BUILD = """
 DATA = ["ours.txt", "tool.txt", "cpu.txt", "cuda.txt", "xpu.txt", "both.txt", "kernels.txt"]
 FILES = {"BUILD.bazel": BUILD, "tool.bzl": TOOL, **dict.fromkeys(DATA, "")}
 FILES["pyproject.toml"] = "[project]"
+# This one is not in `data`, so the macro must find it.
 FILES["tox.ini"] = "[pytest]\nempty_parameter_set_mark = fail_at_collect"
 CHAIN = "--extra_toolchains=//own:chain"
 
