@@ -5,6 +5,7 @@ The samples are what release c9b9704 wrote of cases/causes.py, with a shorter pa
 
 import itertools
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import driver
@@ -113,6 +114,29 @@ def test_new_results_are_annotated_without_reading_their_text(runs, tmp_path, na
 def test_an_old_bundles_deadlock_comes_back(tmp_path):
     done = rankwise(tmp_path, "repro", SAMPLES / "bundle-v1-deadlock.tar.zst")
     assert (done.returncode, "The same failure came back." in done.stdout) == (1, True), done.stdout
+
+
+DRAWS = b"""
+import pytest, torch, torch.distributed as dist
+
+@pytest.mark.ranks(2)
+def test_draws(world):
+    drawn = [None, None]
+    dist.all_gather_object(drawn, torch.rand(1).item())
+    assert drawn[0] == drawn[1]
+"""
+
+
+@pytest.mark.parametrize("sample", ["bundle-v1.tar.zst", "bundle-v1-deadlock.tar.zst"])
+def test_an_old_bundles_functions_replay_with_equal_seeds(tmp_path, sample):
+    """The first sample stores no `seeds`, and the second stores `same`."""
+    old = archive.read(SAMPLES / sample)
+    file, test = old.manifest.layout.file, old.manifest.test.partition("::")[0]
+    manifest = replace(old.manifest, test=f"{test}::test_draws[ranks2]", before=())
+    files = {**old.files, file: replace(old.files[file], data=DRAWS)}
+    path = archive.write(replace(old, manifest=manifest, files=files), tmp_path)
+    done = rankwise(tmp_path, "repro", path)
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
 
 
 def test_an_old_bundle_is_stored_again_as_a_new_one(tmp_path):

@@ -130,6 +130,8 @@ class Rerun:
             "device": self._hardware,
             "simulate": str(self._simulated),
         }
+        if "checks" not in wanted:  # it is older than `checks` and `seeds`, and had equal seeds
+            wanted.setdefault("seeds", "same")
         if self._hardware == "cpu":
             wanted.pop("max_world_size", None)
         known = {name: text for name, text in wanted.items() if name in _settings.DECLARED}
