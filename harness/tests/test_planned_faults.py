@@ -110,6 +110,28 @@ def test_a_hunt_finds_the_crash_point_and_its_bundle_replays(tmp_path):
     )
 
 
+OUT_OF_REACH = """
+    import numpy, rankwise
+    from rankwise import faults
+
+    def steps(rank, path):
+        numpy.ones(9).tofile(path)
+        for _ in range(5100):
+            faults.step("one")
+
+    def test_it(tmp_path):
+        for _ in range(2):
+            rankwise.spawn(steps, args=(tmp_path / "x.bin",), nprocs=1)
+"""
+
+
+def test_a_hunt_says_what_it_could_not_try(tmp_path):
+    hunt = rankwise(tmp_path, "hunt", "--crashes", "--runs=1", driver.write(tmp_path, OUT_OF_REACH))
+    assert "of 1 crash point; 5100 more were NOT TRIED" in hunt.stdout, hunt.stdout
+    assert "NOT TRIED: 1 later start of new ranks" in hunt.stdout
+    assert "It has 0 write points. Writes by native code" in hunt.stdout
+
+
 SCRIPT = """
     import os, socket, torch, torch.distributed as dist
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

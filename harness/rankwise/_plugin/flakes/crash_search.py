@@ -19,6 +19,7 @@ _MOST_SHOWN = 5  # points, for one cause
 # Lower is tried sooner: a crash in the files leaves most behind, and one before a message least.
 _PROMISE = {injection.WRITE: 0, injection.FILE: 1, injection.COLLECTIVE: 3, "send": 4, "recv": 4}
 _PROMISE_OF_A_STEP = 2
+_NATIVE_WRITERS = "Writes by native code, such as NumPy's tofile or safetensors, have no points."
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class _CrashedTest(HuntedTest):
     """It is `shown` as it is written, and has one run for each point that was tried."""
 
     points: list[_CrashPoint] = field(default_factory=list)
+    unlisted: int = 0  # points beyond the most that a rank lists
+    later_starts: int = 0  # how often it starts new ranks after the first, which alone are crashed
     missed: int = 0  # points that the rank did not come to again
     resumes: bool = False  # whether new ranks follow a crash
 
@@ -63,6 +66,8 @@ class CrashSearch(Hunt):
         self.perturber.listing, test.resumes = False, self.perturber.resumes
         listed = self.perturber.notes("fault point")
         test.points = _in_order([_CrashPoint(**body) for body in listed])
+        test.unlisted = sum(body["count"] for body in self.perturber.notes("unlisted fault points"))
+        test.later_starts = len(self.perturber.results[1:])
 
     def _try_points(self, test: _CrashedTest, deadline: float) -> None:
         name = test.item.nodeid
@@ -81,7 +86,7 @@ class CrashSearch(Hunt):
 
     def summary(self) -> Iterator[tuple[list[str], bool]]:
         for test in self.tests:
-            lines = [f"{test.item.nodeid}: {_headline(test)}"]
+            lines = [f"{test.item.nodeid}: {_headline(test)}", *_out_of_reach(test)]
             for cause in test.causes.values():
                 lines += cause.account(_explanation(cause))
             if test.causes and not test.resumes:
@@ -121,11 +126,21 @@ def _headline(test: _CrashedTest) -> str:
         return "it does not pass as it is written, so no crash was tried"
     if not test.points:
         return "its ranks come to no point, so no crash was tried"
-    left = len(test.points) - test.runs - test.missed
+    left = len(test.points) + test.unlisted - test.runs - test.missed
     text = f"survives {test.runs - test.failures} of {rates.counted(test.runs, 'crash point')}"
     if test.missed:
         text += f"; {test.missed} more did not come again, as its runs differ"
     return f"{text}; {left} more were NOT TRIED" if left else text
+
+
+def _out_of_reach(test: _CrashedTest) -> Iterator[str]:
+    """What the headline cannot count. Nothing tells whether native code wrote, so it always may."""
+    if test.later_starts:
+        later = rates.counted(test.later_starts, "later start")
+        yield f"  Only its first ranks are crashed. NOT TRIED: {later} of new ranks."
+    if test.shown and test.shown.passed:
+        writes = sum(point.fault.at == injection.WRITE for point in test.points)
+        yield f"  It has {rates.counted(writes, 'write point')}. {_NATIVE_WRITERS}"
 
 
 def _explanation(cause: FoundCause) -> Iterator[str]:

@@ -97,6 +97,7 @@ class FaultAction(Action):
         spec, faults = member.spec, dict.fromkeys(member.job.faults)
         self._faults = [fault for fault in faults if fault.trigger(spec.layout) == spec.rank]
         self.needs_files = listing or any(fault.at in (WRITE, FILE) for fault in self._faults)
+        self._unlisted = 0
 
     def names(self, visit: Visit) -> list[Any]:
         if not (visit.at and self.member.ran and self.member.phase == "test"):
@@ -108,6 +109,8 @@ class FaultAction(Action):
         if self.listing and self.visits.total() <= _MOST_FAULT_POINTS:
             crash = PlannedFault("kill", self.member.spec.rank, at=at, nth=self.visits[at])
             self.member.note("fault point", fault=crash, place=_place(visit))
+        elif self.listing:
+            self._unlisted += 1
         for fault in faults:
             if self.visits[fault] == fault.nth:
                 if visit.before_stopping:
@@ -118,6 +121,8 @@ class FaultAction(Action):
         return self.member.lag if at in COMMUNICATIONS else 0
 
     def finish(self) -> None:
+        if self._unlisted:
+            self.member.note("unlisted fault points", count=self._unlisted)
         for fault in self._faults:
             if self.visits[fault] < int(fault.nth):
                 self.member.tell(Passed, fault, self.visits[fault])
