@@ -68,10 +68,7 @@ def _fault(patch: Patch, name: str) -> str | None:
 
 def _describe(patch: Patch, fault: str) -> str:
     library = patch.package.lstrip("_")
-    return (
-        f"rankwise cannot {patch.purpose} with this version of {library}: {fault}. "
-        f"Install a {library} that rankwise supports, or upgrade rankwise"
-    )
+    return f"rankwise cannot {patch.purpose} with this version of {library}: {fault}"
 
 
 def _checked(target: str) -> tuple[Any, str]:
@@ -79,7 +76,8 @@ def _checked(target: str) -> tuple[Any, str]:
     owner, name = re.split(r"[:.](?=\w+$)", target)
     patch = _declared(owner, name)
     if fault := _fault(patch, name):
-        raise StalePatch(_describe(patch, fault))
+        cure = f"Install a {patch.package.lstrip('_')} that rankwise supports, or upgrade rankwise"
+        raise StalePatch(f"{_describe(patch, fault)}. {cure}")
     return _find(owner), name
 
 

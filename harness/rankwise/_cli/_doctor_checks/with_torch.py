@@ -6,6 +6,7 @@ import subprocess
 import unittest
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from rankwise import _patches, _settings
 from rankwise._cli._doctor_checks import Finding
@@ -73,10 +74,28 @@ def simulation() -> Finding:
 
 
 def _stale_patches() -> Finding:
-    stale = [text.partition(". Install ")[0] for text in _patches.stale()]
+    stale = list(_patches.stale())
     detail = "\n".join(stale) or "every patch of torch's and pytest's private APIs takes hold"
     cure = "Install a torch and a pytest that rankwise supports, or upgrade rankwise."
     return Finding("patches", not stale, detail, cure)
+
+
+class _Trial(unittest.TestResult):
+    """Keeps what went wrong as the exception said it, where unittest keeps a traceback's text."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.complaints: list[str] = []
+
+    def addError(self, test: unittest.TestCase, err: Any) -> None:
+        error = err[1]
+        is_ours = type(error).__module__.partition(".")[0] == "rankwise"
+        self.complaints.append(str(error) if is_ours else f"{type(error).__name__}: {error}")
+
+    addFailure = addError
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        self.complaints.append(reason)
 
 
 def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: int = 2) -> Finding:
@@ -84,14 +103,10 @@ def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: 
 
     given = _settings.current()
     _settings.use(replace(given, device=device, world_size=size, launcher="fork", timeout=30))
-    result = unittest.TestResult()
+    result = _Trial()
     unittest.TestSuite([getattr(trials, case)()]).run(result)
-    for _, text in result.errors + result.failures + result.skipped:
-        # The first line that is not part of a traceback, without the name of its exception.
-        lines = [line for line in text.splitlines() if not line.startswith((" ", "Traceback"))]
-        said = first_line("\n".join(lines), 500)
-        said = said.partition(": ")[2] if said.startswith("rankwise.") else said
-        return Finding(topic, False, said.partition(". Install ")[0], cure)
+    if result.complaints:
+        return Finding(topic, False, first_line(result.complaints[0], 500), cure)
     return Finding(topic, result.testsRun == 1, f"{counted(size, 'rank')} {did}", cure)
 
 
