@@ -343,7 +343,6 @@ def test_a_failure_survives_a_crash_in_its_teardown(runner):
 
 @pytest.mark.parametrize("arguments", [[], ["-p", "check"]])
 def test_a_soft_assertion_fails_its_test(runner, arguments):
-    pytest.importorskip("pytest_check")  # Bazel runs this file too, and its runtime lacks that
     source = "from pytest_check import check\ndef test_soft(): check.equal(1, 2)\ndef test_b(): ..."
     result = runner.run(source, *arguments)
     assert (result.code, result.outcomes) == (1, {"test_soft": "failure", "test_b": "passed"})
