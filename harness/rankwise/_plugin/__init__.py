@@ -14,7 +14,7 @@ import pytest
 
 from rankwise import _hardware, _settings
 from rankwise._frontends import running
-from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, TORCHRUN
+from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, TORCHRUN, ReportWrapper
 
 _PARTS = ("options", "marks", "flakes.setup", "recording.setup", "recording.summary", "time_limits")
 pytest_plugins = [f"{__name__}.{part}" for part in _PARTS]
@@ -163,9 +163,7 @@ def _has_idle_faults(item: pytest.Item) -> bool:
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> ReportWrapper:
     # What a unittest method or its tearDown raised is put into `call` by one of the hooks within.
     own = call.when == "call" or call.excinfo is None
     report = yield

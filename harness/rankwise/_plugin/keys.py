@@ -1,8 +1,13 @@
 """The names under which the plugin's parts leave things for each other."""
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
+
+# The return types of hook wrappers that are given a report, and pass it on.
+ReportWrapper = Generator[None, pytest.TestReport, pytest.TestReport]
+CollectWrapper = Generator[None, pytest.CollectReport, pytest.CollectReport]
 
 LEAK = "rankwise_leak"  # the name of the property that a leaking test's reports carry
 IN_TEMPLATE = pytest.StashKey[bool]()  # set where a session only collects, for its ranks

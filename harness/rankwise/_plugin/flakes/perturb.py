@@ -8,7 +8,7 @@ import pytest
 from rankwise._events.commands import Call
 from rankwise._events.points import Delay
 from rankwise._flakes.schedule import Schedule, short_name
-from rankwise._plugin.keys import SCHEDULE
+from rankwise._plugin.keys import SCHEDULE, ReportWrapper
 from rankwise._plugin.runner import runner_of
 from rankwise._supervisor.plan import Outcome, Plan
 from rankwise._supervisor.rank_set import Extension, RankSet
@@ -85,9 +85,7 @@ class Replay(Perturber):
         self.choose = lambda name, size, limit: delays if short_name(name) == test else []
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> ReportWrapper:
         report = yield
         if report.when == "call" and short_name(item.nodeid) == self._schedule.test:
             # On the report, which unlike this object reaches the terminal from an xdist worker.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from rankwise import _hardware, _settings
 from rankwise._diagnosis.text import printable
 from rankwise._flakes import quarantine, rates
 from rankwise._flakes.quarantine import QuarantineEntry
-from rankwise._plugin.keys import EXEMPT, FLAKY, QUARANTINED, RUNS
+from rankwise._plugin.keys import EXEMPT, FLAKY, QUARANTINED, RUNS, CollectWrapper
 from rankwise._plugin.outcomes import property_of
 
 _RUNS_NEEDED = "rankwise_runs_needed"  # passes in a row, before a test can return
@@ -88,9 +88,7 @@ class Quarantine:
         return f"{os.path.relpath(entry.file, self._config.invocation_params.dir)}:{entry.line}"
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> CollectWrapper:
         """These reports list a file's tests in full, even when the command names only one."""
         report = yield
         if report.passed and not isinstance(collector, pytest.Session):

@@ -1,9 +1,11 @@
 """Finds the tests of the collected files that a run leaves out, whatever left them out."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any
 
 import pytest
+
+from rankwise._plugin.keys import CollectWrapper
 
 
 class Deselection:
@@ -15,9 +17,7 @@ class Deselection:
         self._children: dict[str, list[str]] = {}
 
     @pytest.hookimpl(wrapper=True, trylast=True)  # innermost, for --last-failed edits the report
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> CollectWrapper:
         report = yield
         if isinstance(collector, pytest.File | pytest.Class):
             self._children[collector.nodeid] = [node.nodeid for node in report.result]

@@ -4,7 +4,6 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Generator
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +14,7 @@ import pytest
 from rankwise._bundles import capture, opened, sources
 from rankwise._formats import archive, schema
 from rankwise._formats.schema import Failure
-from rankwise._plugin.keys import BUNDLE, BUNDLING, FINDINGS, SCHEDULE
+from rankwise._plugin import keys
 from rankwise._plugin.outcomes import PytestReport, cause_of, label, output_of
 
 if TYPE_CHECKING:
@@ -77,25 +76,21 @@ class BundleWriter:
         ]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    def pytest_runtest_makereport(self, item: pytest.Item) -> keys.ReportWrapper:
         report = yield
         evidence, failure = self._evidence, None
         if report.failed:
             failure = self._failure(report, evidence)
             if not self._bundled and (path := self._bundle(item, report, failure, evidence)):
                 self._bundled = True
-                label(report, item, BUNDLE, path)
+                label(report, item, keys.BUNDLE, path)
             self._earlier = self._earlier or failure
         if self._for_record and (failure or report.when == "call"):
             _attach(report, failure or self._earlier, evidence.device if evidence else None)
         return report
 
     @pytest.hookimpl(wrapper=True)
-    def pytest_make_collect_report(
-        self, collector: pytest.Collector
-    ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> keys.CollectWrapper:
         report = yield
         if report.failed:
             failure = self._failure(report, None)
@@ -103,7 +98,7 @@ class BundleWriter:
             if collector.path.is_file() and (
                 path := self._bundle(collector, report, failure, None)
             ):
-                report.user_properties = [(BUNDLE, path)]  # type: ignore[attr-defined]
+                report.user_properties = [(keys.BUNDLE, path)]  # type: ignore[attr-defined]
         return report
 
     def _failure(self, report: PytestReport, evidence: "Evidence | None") -> Failure:
@@ -120,12 +115,12 @@ class BundleWriter:
         evidence: "Evidence | None",
     ) -> str | None:
         config = self._config
-        if self._folder is None or not config.stash.get(BUNDLING, True):
+        if self._folder is None or not config.stash.get(keys.BUNDLING, True):
             return None
         opened.stop(self._note)  # or the bundle's own reading would count as the tests'
         try:
             usage = self._usage(evidence) if self._follows_files else None
-            schedule = config.stash.get(SCHEDULE, None)
+            schedule = config.stash.get(keys.SCHEDULE, None)
             run = replace(self._run, paths=config.args)
             bundle = capture.bundle_of(
                 run, node.nodeid, node.path, failure, evidence, usage, schedule
@@ -150,7 +145,7 @@ class BundleWriter:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         reports = [report for group in terminalreporter.stats.values() for report in group]
         pairs = [pair for report in reports for pair in getattr(report, "user_properties", ())]
-        paths = dict.fromkeys(v for name, v in pairs if name == BUNDLE and os.path.exists(v))
+        paths = dict.fromkeys(v for name, v in pairs if name == keys.BUNDLE and os.path.exists(v))
         if paths:
             terminalreporter.section("repro bundles")
         for path in paths:
@@ -160,4 +155,6 @@ class BundleWriter:
 
 
 def _attach(report: PytestReport, failure: Failure | None, hardware: str | None) -> None:
-    setattr(report, FINDINGS, {"failure": failure and schema.dump(failure), "hardware": hardware})
+    setattr(
+        report, keys.FINDINGS, {"failure": failure and schema.dump(failure), "hardware": hardware}
+    )

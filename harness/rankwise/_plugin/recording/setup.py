@@ -2,14 +2,13 @@
 
 import functools
 import os
-from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from rankwise import _settings
-from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, SIMULATED
+from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, SIMULATED, ReportWrapper
 from rankwise._plugin.recording.deselection import Deselection
 from rankwise._settings import UsageError
 
@@ -95,9 +94,7 @@ def pytest_collection(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> ReportWrapper:
     report = yield
     if RUNNER in item.config.stash:
         from rankwise._plugin import outcomes
