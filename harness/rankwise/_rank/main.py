@@ -171,7 +171,7 @@ def _take_over(member: Member) -> None:
         from rankwise._rank import debugger
 
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            debugger.stop_in(sys._getframe(1), spec.rank, member)
+            debugger.stop_in(sys._getframe(1), member)
 
     threading.excepthook, sys.unraisablehook, sys.breakpointhook = thread_failed, unraisable, stop
     if pdb := sys.modules.get("pdb"):

@@ -163,11 +163,13 @@ class Member:
                 self.report(error, within)
 
     def prompt(self, text: str, asks: bool) -> str:
+        """Show the debugger's `text` and, if it `asks`, return the line that was typed."""
         with self._prompting:
             self.tell(Prompt, text, asks)
             return self.typed.get() if asks else ""
 
     def abandon(self) -> NoReturn:
+        """End the test on every rank."""
         self.complain("", "the debugger was quit", "", misuse=True)
         self.tell(Abandoned)
         while True:
