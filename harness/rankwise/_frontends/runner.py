@@ -83,12 +83,6 @@ class Runner(Observer):
                 return name, getattr(case, case._testMethodName, None), case
         return name, None, None
 
-    def adopted(self, what: str) -> None:
-        """The running test uses `what`, which rankwise has taken over."""
-
-    def not_adopted(self, what: str) -> None:
-        """The running test uses `what`, which is left to PyTorch."""
-
     def next_launch(self, owner: object) -> str:
         """A name for the launch that the test of `owner` makes now, whatever tests ran before it.
 

@@ -100,7 +100,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             f"{item.name} has a decorator of rankwise's, but no ranks: mark it @pytest.mark.ranks"
         )
     if _settings.current().adopt and not importlib.util.find_spec("cloudpickle"):
-        _for_launch(item).not_adopted("its launchers, which need `pip install cloudpickle`")
+        what = "its launchers, which need `pip install cloudpickle`"
+        _for_launch(item).label(running.NOT_ADOPTED, what)
     elif _settings.current().adopt:
         from rankwise._frontends.adoption import torch_launchers
 
@@ -148,9 +149,9 @@ def _has_ranked_base(item: pytest.Function) -> bool:
     if not (torch_bases and _settings.current().adopt):
         return False
     if why := torch_bases.obstacle(item.cls):
-        _for_launch(item).not_adopted(f"{item.cls.__name__}: {why}")
+        _for_launch(item).label(running.NOT_ADOPTED, f"{item.cls.__name__}: {why}")
     elif torch_bases.is_adopted(item.cls):
-        _for_launch(item).adopted("PyTorch's base classes")
+        _for_launch(item).label(running.ADOPTED, "PyTorch's base classes")
     return bool(torch_bases.is_adopted(item.cls))
 
 

@@ -15,8 +15,6 @@ RUNNER = pytest.StashKey[Any]()  # the PytestRunner, once a test needs ranks
 
 # Properties of reports.
 BUNDLE = "rankwise_bundle"  # the path of a failure's bundle
-ADOPTED = "rankwise_adopted"  # a base class or a launcher of torch's that the test used
-NOT_ADOPTED = "rankwise_not_adopted"  # and one that had to be left alone
 HAZARD = "rankwise_hazard"  # a line for each hazard that did not fail the test
 UNCHECKED = "rankwise_unchecked"  # a line for each thing that the checks could not see
 FLAKY = "rankwise_flaky"  # on a test that passed only on a retry

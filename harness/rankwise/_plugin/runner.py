@@ -24,7 +24,7 @@ from rankwise._frontends.planning import Additions, Request, Wishes
 from rankwise._frontends.runner import AtEnd, RankFailure, Runner
 from rankwise._plugin import marks, outcomes, relays, time_limits, tracebacks, xfail
 from rankwise._plugin.in_rank import mirror
-from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER, UNCHECKED
+from rankwise._plugin.keys import HAZARD, LEAK, RUNNER, UNCHECKED
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.plan import Outcome, Plan
 
@@ -76,12 +76,6 @@ class PytestRunner(Runner):
 
     def caller(self, function: object) -> tuple[str, object, object]:
         return self.item.nodeid, getattr(self.item, "obj", None), getattr(self.item, "cls", None)
-
-    def adopted(self, what: str) -> None:
-        self.label(ADOPTED, what)
-
-    def not_adopted(self, what: str) -> None:
-        self.label(NOT_ADOPTED, what)
 
     def run(self, plan: Plan, at_end: AtEnd, after: Outcome | None = None) -> Outcome:
         with time_limits.taken_over(self.item):

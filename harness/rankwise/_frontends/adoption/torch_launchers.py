@@ -65,9 +65,9 @@ def _launch_agent(
 ) -> Any:
     chosen, command = current_runner(), [entrypoint, *args]
     if why := _obstacle(config, command):
-        chosen.not_adopted(f"elastic_launch {why}")
+        chosen.label(running.NOT_ADOPTED, f"elastic_launch {why}")
         return upstream(config, entrypoint, args, **more)
-    chosen.adopted("elastic_launch")
+    chosen.label(running.ADOPTED, "elastic_launch")
     size = config.nproc_per_node
     variables = {"ROLE_NAME": config.role, "TORCHELASTIC_RUN_ID": config.run_id or "none"}
     agent = elastic.Agent(size, config.max_restarts, variables, raises=True)
@@ -135,7 +135,7 @@ def _starting(start: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(start)
     def adopting(self: Any, args: Any, *rest: Any, **options: Any) -> None:
         if _is_adopting() and (ours := _rewritten(args, options.get("shell", False))):
-            current_runner().adopted("torchrun")
+            current_runner().label(running.ADOPTED, "torchrun")
             args = ours
         start(self, args, *rest, **options)
 

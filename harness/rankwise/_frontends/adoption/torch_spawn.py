@@ -14,6 +14,7 @@ from typing import Any
 from torch.multiprocessing import ProcessContext, ProcessExitedException, ProcessRaisedException
 
 from rankwise._events.reports import Exited, Problem
+from rankwise._frontends import running
 from rankwise._frontends.launchers.launches import Launch, Passthrough, current_runner
 from rankwise._frontends.runner import as_torchs
 from rankwise._launch import tree
@@ -144,7 +145,7 @@ def start_processes(
     chosen = current_runner()
     if nprocs < 1:
         return upstream(fn, args, nprocs, join, daemon, start_method)
-    chosen.adopted("torch.multiprocessing.spawn")
+    chosen.label(running.ADOPTED, "torch.multiprocessing.spawn")
     observer, given = Passthrough(chosen, range(nprocs)), tuple(args)
     observer.awaited = join
     calls = [(rank, *given) for rank in range(nprocs)]

@@ -7,7 +7,8 @@ import pytest
 
 from rankwise import _settings
 from rankwise._events.layout import BARE_NODES, NODES
-from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, UNCHECKED
+from rankwise._frontends.running import ADOPTED, NOT_ADOPTED
+from rankwise._plugin.keys import HAZARD, LEAK, UNCHECKED
 from rankwise._plugin.outcomes import lines_of, property_of
 
 
