@@ -100,9 +100,9 @@ class Runner(Observer):
     def additions(self, request: Request) -> Additions:
         return Additions(request.module, request.job)
 
-    def launch(self, plan: Plan, observer: Observer | None) -> Outcome:
-        """Run a plan that a test, or a program, has made in mid-course."""
-        return self.session.run(plan, observer)
+    def launch(self, plan: Plan, observer: Observer | None, after: Outcome | None) -> Outcome:
+        """Run a plan and wait for it, whether its ranks are the test's own or spawned by it."""
+        return self.session.run(plan, observer, after)
 
     def marked_size(self, case: unittest.TestCase) -> int | None:
         """The world size that the runner's own marks ask for."""
@@ -147,7 +147,7 @@ class Runner(Observer):
         if plan.shares is not None and plan.shares not in self._sharing:
             self._sharing.add(plan.shares)
             at_end(functools.partial(self._release, plan.shares))
-        return self.session.run(plan, after=after)
+        return self.launch(plan, None, after)
 
     def _release(self, shares: object) -> None:
         self._sharing.discard(shares)

@@ -21,7 +21,7 @@ from rankwise import _settings
 from rankwise._events.commands import Call
 from rankwise._frontends import inline, rerun, running
 from rankwise._frontends.planning import Additions, Request, Wishes
-from rankwise._frontends.runner import AtEnd, RankFailure, Runner
+from rankwise._frontends.runner import RankFailure, Runner
 from rankwise._plugin import marks, outcomes, relays, time_limits, tracebacks, xfail
 from rankwise._plugin.in_rank import mirror
 from rankwise._plugin.keys import HAZARD, LEAK, RUNNER, UNCHECKED
@@ -77,13 +77,9 @@ class PytestRunner(Runner):
     def caller(self, function: object) -> tuple[str, object, object]:
         return self.item.nodeid, getattr(self.item, "obj", None), getattr(self.item, "cls", None)
 
-    def run(self, plan: Plan, at_end: AtEnd, after: Outcome | None = None) -> Outcome:
+    def launch(self, plan: Plan, observer: Observer | None, after: Outcome | None) -> Outcome:
         with time_limits.taken_over(self.item):
-            return super().run(plan, at_end, after)
-
-    def launch(self, plan: Plan, observer: Observer | None) -> Outcome:
-        with time_limits.taken_over(self.item):
-            return super().launch(plan, observer)
+            return super().launch(plan, observer, after)
 
     def marked_size(self, case: unittest.TestCase) -> int | None:
         return marks.size_of_method(self.item)

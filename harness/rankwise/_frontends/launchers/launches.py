@@ -188,7 +188,7 @@ class Launch:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def run(self, plan: Plan) -> Outcome:
-        return self.runner.launch(plan, self.observer)
+        return self.runner.launch(plan, self.observer, after=None)
 
     def has_raised(self, rank: int) -> bool:
         return (self._folder / f"{rank}.raised").exists()
