@@ -14,7 +14,6 @@ from rankwise._events.commands import Call, Context
 from rankwise._events.injection import EACH, PlannedFault
 from rankwise._frontends import planning
 from rankwise._frontends.decorators import Comms, mark_of
-from rankwise._frontends.runner import AtEnd
 from rankwise._plugin import examples, marks, outside_fixtures
 from rankwise._plugin.runner import PytestRunner
 from rankwise._settings import UsageError
@@ -31,15 +30,7 @@ def send_to_ranks(item: Any, wanted: marks.Ranks, runner: PytestRunner) -> None:
     item.runtest = functools.partial(_run, item, wanted, runner)
 
 
-def run_plan(
-    plan: Plan, runner: PytestRunner, at_end: AtEnd, after: Outcome | None = None
-) -> Outcome:
-    outcome = runner.run(plan, at_end, after)
-    _settle(plan, outcome, runner)
-    return outcome
-
-
-def _settle(plan: Plan, outcome: Outcome, runner: PytestRunner) -> None:
+def settle(plan: Plan, outcome: Outcome, runner: PytestRunner) -> None:
     try:
         runner.settle(plan.name, outcome)
     except unittest.SkipTest as skip:
@@ -78,7 +69,8 @@ def _run_stages(
     outcome = None
     for stage in range(2 if wanted.then else 1):
         plan = runner.plan(_request(item, wanted, stage, inputs))
-        outcome = run_plan(plan, runner, holder.addfinalizer, outcome)
+        outcome = runner.run(plan, holder.addfinalizer, outcome)
+        settle(plan, outcome, runner)
 
 
 def _run_for_each(
@@ -93,7 +85,7 @@ def _run_for_each(
             causes = outcome.verdict.causes
             if nth > 1 and causes and causes[0].unfired == replace(each, nth=nth):
                 return
-            _settle(plan, outcome, runner)
+            settle(plan, outcome, runner)
 
 
 def _body(item: pytest.Function) -> object:

@@ -110,4 +110,5 @@ class TorchrunSuite:
             shares=self,
             context=context,
         )
-        functions.run_plan(runner.plan(request), runner, item.session.addfinalizer)
+        plan = runner.plan(request)
+        functions.settle(plan, runner.run(plan, item.session.addfinalizer), runner)
