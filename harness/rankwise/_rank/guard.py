@@ -1,7 +1,6 @@
 """Compares a continuous rank's process-wide state with what it was before the test."""
 
 import contextlib
-import functools
 import os
 import reprlib
 import sys
@@ -94,10 +93,6 @@ def _restore_environment(before: dict[bytes, bytes]) -> None:
             del os.environb[name]
 
 
-def _threads() -> set[threading.Thread]:
-    return set(threading.enumerate())
-
-
 def _new_threads(before: set[threading.Thread], after: set[threading.Thread]) -> str:
     new = [t for t in after - before if not isinstance(t, threading._DummyThread)]
     deadline = time.monotonic() + _THREAD_PATIENCE
@@ -138,15 +133,17 @@ def _new_allocations(before: list[int], after: list[int]) -> str:
     return ", ".join(f"alloc_id {alloc_id}" for alloc_id in after if alloc_id not in before)
 
 
-def _process_state() -> Iterator[tuple[str, State]]:
+def _process_state() -> dict[str, State]:
     def variables(before: dict[bytes, bytes], after: dict[bytes, bytes]) -> str:
         # Names only: a value may be a secret.
         return ", ".join(map(os.fsdecode, _changed_variables(before, after)))
 
-    yield "environment", State(_environment, _restore_environment, variables)
-    yield "working directory", State(os.getcwd, os.chdir)
-    yield "threads left running", State(_threads, None, _new_threads)
-    yield "processes left running", State(_children, None, _new_processes)
+    return {
+        "environment": State(_environment, _restore_environment, variables),
+        "working directory": State(os.getcwd, os.chdir),
+        "threads left running": State(lambda: set(threading.enumerate()), None, _new_threads),
+        "processes left running": State(_children, None, _new_processes),
+    }
 
 
 def _torch_state(device: str) -> Iterator[tuple[str, State]]:
@@ -163,14 +160,14 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
         return context and str(context.device)
 
     def determinism() -> tuple[bool, bool]:
-        return torch._C._get_deterministic_algorithms(), (
-            torch.is_deterministic_algorithms_warn_only_enabled()
-        )
+        warns = torch.is_deterministic_algorithms_warn_only_enabled()
+        return torch._C._get_deterministic_algorithms(), warns
+
+    def set_determinism(old: tuple[bool, bool]) -> None:
+        torch.use_deterministic_algorithms(old[0], warn_only=old[1])
 
     def attribute(owner: object, name: str) -> State:
-        return State(
-            functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
-        )
+        return State(lambda: getattr(owner, name), lambda old: setattr(owner, name, old))
 
     def autocast(kind: str) -> State:
         def restore(value: tuple[bool, Any]) -> None:
@@ -201,27 +198,18 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
     yield "anomaly detection", State(torch.is_anomaly_enabled, torch.autograd.set_detect_anomaly)
     for kind in dict.fromkeys(("cpu", _hardware.named(device).device_type, *built_for)):
         yield f"{kind} autocast", autocast(kind)
-    yield (
-        "deterministic algorithms",
-        State(
-            determinism, lambda old: torch.use_deterministic_algorithms(old[0], warn_only=old[1])
-        ),
-    )
+    yield "deterministic algorithms", State(determinism, set_determinism)
     for flag in ("enabled", "deterministic", "benchmark"):
         yield f"cudnn.{flag}", attribute(torch.backends.cudnn, flag)
     yield "mkldnn.enabled", attribute(torch.backends.mkldnn, "enabled")
-    yield (
-        "float32 matmul precision",
-        State(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-    )
+    precision = State(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+    yield "float32 matmul precision", precision
     yield "intra-op threads", State(torch.get_num_threads, torch.set_num_threads)
     yield "torch function modes", State(torch._C._len_torch_function_stack)
     yield "torch dispatch modes", State(torch._C._len_torch_dispatch_stack)
     yield "process groups", State(groups, None, _group_differences)
-    yield (
-        "persistent symmetric memory left alive",
-        State(persistent.alive, persistent.retire, _new_allocations),
-    )
+    allocations = State(persistent.alive, persistent.retire, _new_allocations)
+    yield "persistent symmetric memory left alive", allocations
     if hasattr(symmetric := torch._C._distributed_c10d._SymmetricMemory, "signal_pad_size"):
         yield "signal pad size", attribute(symmetric, "signal_pad_size")
     if rpc.is_available():
@@ -230,7 +218,7 @@ def _torch_state(device: str) -> Iterator[tuple[str, State]]:
 
 class Guard:
     def __init__(self, device: str) -> None:
-        self._built_in = {**dict(_process_state()), **dict(_torch_state(device))}
+        self._built_in = _process_state() | dict(_torch_state(device))
         self._states: dict[str, State] = {}
         self._baseline: dict[str, Any] = {}
 
