@@ -94,7 +94,7 @@ def pickled(error: BaseException) -> str:
 
 def is_own(error: BaseException) -> bool:
     """Whether the test's own code raised it, as opposed to a library that it called."""
-    if frames.message(error).startswith(f"Caught {frames.kind(error)} in DataLoader worker"):
+    if frames.message(error).startswith(f"Caught {type(error).__name__} in DataLoader worker"):
         return True
     last: Any = error.__traceback__
     while last is not None and last.tb_next is not None:

@@ -133,11 +133,7 @@ def format_traceback(error: BaseException) -> str:
 
 
 def in_words(error: BaseException, limit: int) -> str:
-    return f"{kind(error)}: {message(error).strip()[:limit]}".partition("\n")[0]
-
-
-def kind(error: BaseException) -> str:
-    return type(error).__name__
+    return f"{type(error).__name__}: {message(error).strip()[:limit]}".partition("\n")[0]
 
 
 def message(error: BaseException) -> str:

@@ -140,7 +140,7 @@ def _snapshot(member: Member, round: int) -> Snapshot:
         on_cpu = snapshot.on_cpu(settings.simulates(member.spec.device))
         return snapshot.take(rank, round, member.phase == "idle", on_cpu)
     except Exception as error:
-        kind, whole = frames.kind(error), "".join(traceback.format_exception(error))
+        kind, whole = type(error).__name__, "".join(traceback.format_exception(error))
         within = "rankwise's deadlock probe, through no fault of the test"
         member.complain(kind, frames.message(error), whole, within, misuse=True)
         return Snapshot(rank, busy=True, round=round)

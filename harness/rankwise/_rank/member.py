@@ -111,7 +111,7 @@ class Member:
 
     def report(self, error: BaseException, within: str = "", key: str = "") -> None:
         self.complain(
-            frames.kind(error),
+            type(error).__name__,
             frames.message(error),
             frames.format_traceback(error),
             within,
