@@ -60,16 +60,14 @@ def with_comms(target: Any = None, /, *, backend: str | None = None, rpc: bool =
 
 def isolated(test: T) -> T:
     """Run this test of a continuous class on ranks of its own."""
-    mark: Callable[[T], T] = marker("isolated", True)
-    return mark(test)
+    return marker("isolated", True)(test)
 
 
 def outside_ranks(fixture: T) -> T:
     """Run this pytest fixture in the parent, as often as its scope says. Ranks get a copy."""
     if not callable(fixture):
         raise UsageError("outside_ranks takes no arguments: write it beside @pytest.fixture")
-    mark: Callable[[Any], Any] = marker("outside", True)
-    mark(inspect.unwrap(fixture))
+    marker("outside", True)(inspect.unwrap(fixture))
     return fixture
 
 
@@ -92,8 +90,7 @@ def allow(*findings: str) -> Callable[[T], T]:
 
     def mark(target: T) -> T:
         names = {*findings, *(mark_of("allowed", target) or ())}
-        allowing: Callable[[T], T] = marker("allowed", frozenset(names))
-        return allowing(target)
+        return marker("allowed", frozenset(names))(target)
 
     return mark
 
