@@ -80,4 +80,4 @@ def pytest_configure(config: pytest.Config) -> None:
     if settings.script and _is_parent():
         from rankwise._plugin.scripts import ScriptCollection
 
-        config.pluginmanager.register(ScriptCollection(settings.script))
+        config.pluginmanager.register(ScriptCollection())

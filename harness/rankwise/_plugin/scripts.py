@@ -14,10 +14,9 @@ from rankwise._plugin.runner import runner_of
 
 
 class ScriptCollection:
-    """`described` is the `script` setting. The file is the one on the command line."""
+    """Collects the file on the command line. The `script` setting says how to run it."""
 
-    def __init__(self, described: str) -> None:
-        self._described = json.loads(described)
+    def __init__(self) -> None:
         os.environ.pop(_settings.variable("script"), None)  # the script may run a pytest of its own
 
     @pytest.hookimpl(wrapper=True)
@@ -25,24 +24,18 @@ class ScriptCollection:
         yield
         if not parent.session.isinitpath(file_path):
             return []
-        return [_ScriptFile.from_parent(parent, path=file_path, described=self._described)]
+        return [_ScriptFile.from_parent(parent, path=file_path)]
 
 
 class _ScriptFile(pytest.File):
-    def __init__(self, *, described: dict[str, Any], **options: Any) -> None:
-        super().__init__(**options)
-        self.described = described
-
     def collect(self) -> Iterator[pytest.Item]:
         yield _ScriptRun.from_parent(self, name="run")
 
 
 class _ScriptRun(pytest.Item):
-    parent: _ScriptFile
-
     def runtest(self) -> None:
         __tracebackhide__ = True
-        described, runner = self.parent.described, runner_of(self.config)
+        described, runner = json.loads(_settings.current().script or ""), runner_of(self.config)
         module = described["module"]
         # As it was typed, for sys.argv, unless this is a replay in another place.
         typed = described.get("target", "")
