@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _DEFAULT = object()
 
 
-def _default_group() -> Any:
+def default_group() -> Any:
     distributed = sys.modules.get("torch.distributed")
     return distributed and distributed.group.WORLD
 
@@ -24,10 +24,10 @@ class _GroupField:
         if world is None:
             raise AttributeError("group")  # to the dataclass: the field has no default
         group = vars(world)["group"]
-        return _default_group() if group is _DEFAULT else group
+        return default_group() if group is _DEFAULT else group
 
     def __set__(self, world: object, group: object) -> None:
-        vars(world)["group"] = _DEFAULT if group is _default_group() else group
+        vars(world)["group"] = _DEFAULT if group is default_group() else group
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,13 @@ import functools
 import inspect
 import os
 import shutil
-import sys
 import unittest
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rankwise import _assertions, _settings
-from rankwise._frontends import runner
+from rankwise._frontends import runner, world
 from rankwise._frontends.cases import methods, parameters
 from rankwise._frontends.cases.methods import member
 from rankwise._supervisor import session
@@ -58,10 +57,6 @@ def _default_world_size() -> int:
     return found.spec.size if (found := member()) else _settings.current().world_size
 
 
-def _default_group() -> Any:
-    return sys.modules["torch.distributed"].group.WORLD if member() else None
-
-
 class RankedTestCase(unittest.TestCase):
     MAIN_PROCESS_RANK = -1
 
@@ -73,7 +68,7 @@ class RankedTestCase(unittest.TestCase):
         local_rank: int
     else:
         world_size = Default(_default_world_size)
-        pg = Default(_default_group)
+        pg = Default(lambda: world.default_group() if member() else None)
         node = Default(lambda: _member("node").spec.node)
         local_rank = Default(lambda: _member("local_rank").spec.local_rank)
 
