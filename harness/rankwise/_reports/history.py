@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
@@ -56,19 +57,11 @@ def of_suite(runs: Sequence[SuiteRun], standing: Sequence[Entry]) -> dict[str, "
         absence = "" if now.get(name) in _RAN else f"now {now.get(name, 'absent')}"
         if not trials[0].entry.is_test:  # it is named only when it fails
             failed = {trial.run: trial.entry for trial in trials}
-            trials, absence = (
-                [
-                    Observation(run, failed.get(run) or _passed(trials[0].entry.test, run))
-                    for run in runs
-                ],
-                "",
-            )
+            passed = Entry(trials[0].entry.test, results.PASSED)
+            entries = {run: failed.get(run) or replace(passed, origin=run.origin) for run in runs}
+            trials, absence = [Observation(run, entries[run]) for run in runs], ""
         found[name] = History(trials, absence)
     return found
-
-
-def _passed(test: str, run: SuiteRun) -> Entry:
-    return Entry(test, results.PASSED, origin=run.origin)
 
 
 class History:

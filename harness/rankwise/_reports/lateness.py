@@ -62,7 +62,7 @@ def waits(failure: Failure) -> Iterator[TimedWait]:
             yield _explain(lane, op, op.waited, failure.seconds, dict(sorted(peers.items())))
 
 
-def _raised_from(lane: RankTimeline, op: StoredOperation, done: float) -> bool:
+def _raised_from(lane: RankTimeline, done: float) -> bool:
     following = min((o.issued for o in lane.operations if o.issued > done), default=math.inf)
     errors = [mark for mark in lane.marks if mark.kind == "error" and done <= mark.at <= following]
     return any(mark.name.startswith(("RuntimeError", "Dist")) for mark in errors)
@@ -80,7 +80,7 @@ def _explain(
     absent = tuple(peer for peer, theirs in peers.items() if theirs is None)
     present = {peer: theirs for peer, theirs in peers.items() if theirs}
     rivals = {p: o for p, o in present.items() if op.kind == "collective" and o.name != op.name}
-    broken = op.done is None or (bool(absent or rivals) and _raised_from(lane, op, op.done))
+    broken = op.done is None or (bool(absent or rivals) and _raised_from(lane, op.done))
     if broken and rivals:
         instead = " or ".join(sorted({theirs.name for theirs in rivals.values()}))
         return TimedWait(lane.rank, op, start, end, broken, tuple(rivals), instead=instead)
