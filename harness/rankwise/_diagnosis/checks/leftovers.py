@@ -11,20 +11,16 @@ from rankwise._events.findings import CheckFinding
 Closed = Collection[tuple[int, Hashable]]  # each rank, with each channel that it has destroyed
 
 
-def _address(call: LoggedCall) -> Hashable:
-    return channel(call.signature), call.ends[1], call.tag
-
-
 def unmatched(matches: Iterable[Match], wildcards: Collection[LoggedCall]) -> list[Match]:
     """`wildcards` are recvs from any rank that nobody waited for: each may have taken a send."""
     spare: dict[Hashable, list[LoggedCall]] = {}
     for recv in wildcards:
-        spare.setdefault(_address(recv), []).append(recv)
+        spare.setdefault(recv.mailbox, []).append(recv)
     found = []
     for match in matches:
         call = match.calls[0]
-        if call.signature.kind == "send" and spare.get(_address(call)):
-            spare[_address(call)].pop()
+        if call.signature.kind == "send" and spare.get(call.mailbox):
+            spare[call.mailbox].pop()
         else:
             found.append(match)
     return found + [Match(None, recv.ends, [recv]) for recvs in spare.values() for recv in recvs]

@@ -35,6 +35,11 @@ class LoggedCall:
         return (self.rank, peer) if self.signature.kind == "send" else (peer, self.rank)
 
     @property
+    def mailbox(self) -> Hashable:
+        """Where a message arrives. A recv from any rank competes for all that arrives there."""
+        return channel(self.signature), self.ends[1], self.tag
+
+    @property
     def operation(self) -> Operation:
         own = self.signature
         known = own.kind, own.name, self.group, self.number, own.peer, self.tag

@@ -37,7 +37,7 @@ class WorldLog:
         self._matcher = Matcher()
         self._calls: dict[Key, tuple[LoggedCall, Match]] = {}
         self.latest: dict[int, LoggedCall] = {}
-        self._unsure: set[Hashable] = set()  # where those leave in doubt which send a recv got
+        self._unsure: set[Hashable] = set()  # mailboxes in which it is unknown which recv got what
         self._closed: set[tuple[int, Hashable]] = set()
         self.numbering = Numbering(size)
         self._wrong: list[Match] = []
@@ -107,7 +107,7 @@ class WorldLog:
             return
         if signature.kind in MESSAGES:
             if signature.kind == "recv" and self._wildcards_of(call):
-                self._unsure.add((channel(signature), call.rank, call.tag))
+                self._unsure.add(call.mailbox)
             if signature.peer is None:
                 self._wildcards[key] = call
                 self._unordered.add((channel(signature), call.rank))
@@ -125,9 +125,7 @@ class WorldLog:
         """The open recvs from any rank that compete for what `call` sends or wants."""
         if not self._wildcards:
             return []
-        wanted = channel(call.signature), call.ends[1], call.tag
-        recvs = self._wildcards.values()
-        return [each for each in recvs if (channel(each.signature), each.rank, each.tag) == wanted]
+        return [recv for recv in self._wildcards.values() if recv.mailbox == call.mailbox]
 
     def _enter(self, call: LoggedCall) -> Match:
         match = self._matcher.enter(call)
@@ -146,7 +144,7 @@ class WorldLog:
         call = match.calls[0]
         if not self._unsure or call.signature.kind not in MESSAGES:
             return False
-        return (channel(call.signature), call.ends[1], call.tag) in self._unsure
+        return call.mailbox in self._unsure
 
     def _accept(self, key: Key, needs_wait: bool) -> None:
         call, match = self._calls.get(key) or (self.latest.get(key[0]), None)
