@@ -44,9 +44,8 @@ class _Rule:
         """Why `cause` is not excused, if it is not."""
         if not cause.symptoms:
             return self._to_all_ranks(cause)
-        return next(
-            filter(None, (self._to_symptom(cause, symptom) for symptom in cause.symptoms)), None
-        )
+        objections = (self._to_symptom(cause, symptom) for symptom in cause.symptoms)
+        return next(filter(None, objections), None)
 
     def _to_all_ranks(self, cause: Cause) -> str | None:
         if any(timeout.terminated for timeout in self._timeouts):
@@ -58,10 +57,11 @@ class _Rule:
         return self._mismatch(f"{cause.summary}\n{cause.detail}", range(self._size), None)
 
     def _to_symptom(self, cause: Cause, symptom: Symptom) -> str | None:
-        declared = self._declared.get(id(symptom.problem))
+        problem = symptom.problem
+        declared = self._declared.get(id(problem))
         if symptom.late:
             return f"on rank {symptom.rank} it came after the test"
-        if symptom.problem and symptom.problem.misuse:
+        if problem and problem.misuse:
             return "the test could not run as written"
         if symptom.rank not in self._ran and not (declared and declared.by_call):
             return f"the body never ran on rank {symptom.rank}"
@@ -71,12 +71,8 @@ class _Rule:
         if symptom.in_teardown and self._expected and not self._expected.covers_teardown:
             return f"on rank {symptom.rank} it came from the teardown"
         # pytest's own tracebacks quote whole functions, and their message is all that they add.
-        detail = (
-            symptom.problem.message
-            if symptom.problem and symptom.problem.quotes
-            else symptom.detail
-        )
-        return self._mismatch(f"{cause.summary}\n{detail}", [symptom.rank], symptom.problem)
+        detail = problem.message if problem and problem.quotes else symptom.detail
+        return self._mismatch(f"{cause.summary}\n{detail}", [symptom.rank], problem)
 
     def _mismatch(self, report: str, ranks: Sequence[int], problem: Problem | None) -> str | None:
         expected, headline = self._expected, words.first_line(report, 150)

@@ -21,9 +21,7 @@ def printable(text: str) -> str:
 
 
 def _shown(cause: Cause) -> str:
-    for problem in (
-        symptom.problem for symptom in cause.symptoms if symptom.rank == cause.ranks[0]
-    ):
+    for problem in (each.problem for each in cause.symptoms if each.rank == cause.ranks[0]):
         if problem and problem.shown and problem.traceback in cause.detail:
             return cause.detail.replace(problem.traceback, problem.shown)
     return cause.detail

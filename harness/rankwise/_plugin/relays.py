@@ -69,10 +69,9 @@ def catching(member: "Member", filters: list[tuple[str, bool]], unraisable: bool
         if phase == "test" and not begun:
             begun = True
             stack.enter_context(warnings.catch_warnings())
-            for category in (
-                () if sys.warnoptions else (DeprecationWarning, PendingDeprecationWarning)
-            ):
-                warnings.filterwarnings("always", category=category)
+            if not sys.warnoptions:
+                warnings.filterwarnings("always", category=DeprecationWarning)
+                warnings.filterwarnings("always", category=PendingDeprecationWarning)
             for text, escape in filters:
                 warnings.filterwarnings(*parse_warning_filter(text, escape=escape))
             warnings.showwarning = tell  # type: ignore[assignment]

@@ -12,10 +12,8 @@ from rankwise._oplog.ring import Entry, Moment, RingReader
 _MISMATCH = 3.0  # how long the backend gets to raise an error for one, if nobody is stuck in it
 _MISMATCH_OF_SOME = 10.0  # and how long the other ranks get to show which call is the odd one
 _TIME = operator.itemgetter(0)
-_FOR_TIMELINES = {
-    Moment.PHASE,
-    Moment.DONE,
-}  # over half of a short test's log, and of no use to checks
+# These make up over half of a short test's log, and are of no use to the checks.
+_FOR_TIMELINES = {Moment.PHASE, Moment.DONE}
 
 
 class LogReader:

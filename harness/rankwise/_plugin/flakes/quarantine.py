@@ -28,10 +28,8 @@ def _inside(node: pytest.Item | pytest.Collector) -> str:
 
 def _runs_on(item: pytest.Item) -> str:
     """A device-generic class runs on the device that it was instantiated for."""
-    own, wanted = (
-        _settings.current().device,
-        getattr(getattr(item, "cls", None), "device_type", None),
-    )
+    own = _settings.current().device
+    wanted = getattr(getattr(item, "cls", None), "device_type", None)
     if isinstance(wanted, str):
         with contextlib.suppress(_hardware.UnknownHardware):
             return _hardware.resolve(wanted, own=own).name
