@@ -46,7 +46,7 @@ def trouble(events: Sequence[Record], expectation: Expectation) -> tuple[bool, b
 
 
 def _never_heeded(events: Sequence[Record], expectation: Expectation) -> list[Problem]:
-    """Not those that only tell of a peer's end, which is planned or has a report of its own."""
+    """Errors that nobody looked at, except those that only say that a peer has gone."""
     heeded = {each.key for each in only(Heeded, events)}
     left = [each.problem for each in only(Unheeded, events) if each.key not in heeded]
     found = symptoms.find(left, expectation)

@@ -1,1 +1,1 @@
-"""The unittest base classes, and what every front end shares."""
+"""The ways to describe a test: base classes, launchers and adoption, and what they all share."""

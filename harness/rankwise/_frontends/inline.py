@@ -1,4 +1,4 @@
-"""EXPECTTEST_ACCEPT=1 with ranks: they propose, and the parent edits the file once."""
+"""EXPECTTEST_ACCEPT=1: each rank proposes the new text, and the parent edits the file once."""
 
 import atexit
 import os

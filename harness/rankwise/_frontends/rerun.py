@@ -24,7 +24,7 @@ def python() -> str:
 
 
 def settings(outcome: Outcome) -> dict[str, str]:
-    """Those that are not the defaults. Hash seeds that follow from the seed need no mention."""
+    """The settings that are not defaults, without hash seeds that follow from the seed."""
     used = outcome.settings
     derived = environment.derived_hash_seeds(used, len(used.hash_seeds or ()))
     if used.hash_seeds == derived:

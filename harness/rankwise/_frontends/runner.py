@@ -1,4 +1,4 @@
-"""The test runner, as the front ends see it. This is unittest; the pytest plugin has its own."""
+"""The test runner as front ends see it. `Runner` serves unittest, and the plugin extends it."""
 
 import atexit
 import functools
@@ -44,7 +44,7 @@ def _failure_text(outcome: Outcome, rerun: str) -> str:
 def as_torchs(
     make: Callable[[str], Exception], runner: "Runner", name: str, outcome: Outcome
 ) -> Exception:
-    """Its text lacks the Rerun line, where the test's name could meet `pytest.raises(match=)`."""
+    """torch's own exception. Its text has no Rerun line, which `pytest.raises` could match."""
     runner.report(name, outcome)
     if not outcome.verdict.causes:  # a planned fault ended the ranks
         return make("")

@@ -29,7 +29,7 @@ class _Draws(NamedTuple):
 
 
 class _Known(RankFailure):
-    """To Hypothesis another type is another bug, so it cannot shrink a new one into this."""
+    """The expected failure. Its own type stops Hypothesis from shrinking a new bug into it."""
 
 
 class _InRanks:
@@ -49,7 +49,7 @@ def test_of(item: pytest.Item) -> Any:
 
 
 def _for_ranks(value: object) -> object:
-    """What draws as it is used cannot leave the parent, so a seed for it goes instead."""
+    """`st.data()` and `st.randoms()` draw as they are used, so ranks get a seed in their place."""
     from hypothesis import strategies
 
     if isinstance(value, strategies.DataObject):

@@ -76,7 +76,7 @@ def _run_stages(
 def _run_for_each(
     item: pytest.Function, wanted: marks.Ranks, runner: PytestRunner, each: PlannedFault
 ) -> None:
-    """Until the fault has had every point. A first run that it misses is a failure like any."""
+    """Run once for each point of the fault. If the fault never fires at all, the test fails."""
     for nth in itertools.count(1):
         inputs, outcome = _inputs(item, runner), None
         for stage in range(2 if wanted.then else 1):

@@ -248,7 +248,7 @@ def _excuse_by_rule(item: Any) -> None:
 
 
 def _is_ours(error: BaseException) -> bool:
-    """Teardowns that fail together come as one group."""
+    """Whether rankwise raised `error`, or one of the group that failed teardowns come as."""
     if isinstance(error, RankFailure | _settings.UsageError) or hasattr(error, "infrastructure"):
         return True
     return "ExceptionGroup" in type(error).__name__ and any(map(_is_ours, error.args[1]))

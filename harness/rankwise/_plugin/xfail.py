@@ -1,4 +1,4 @@
-"""pytest's `xfail` mark as an expectation. pytest itself sees one RankFailure for all."""
+"""Turns an `xfail` mark into an expectation, since pytest sees only a RankFailure."""
 
 import base64
 import functools

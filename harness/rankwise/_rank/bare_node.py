@@ -22,7 +22,7 @@ def _lack(what: str) -> None:
 
 
 def _asked(what: str) -> None:
-    """torch and rankwise ask too, for their logs and their own sockets."""
+    """Refuse only if the test's code asks. torch and rankwise ask too, for logs and sockets."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         path = frame.f_code.co_filename
         if path.startswith("<frozen importlib"):

@@ -1,4 +1,4 @@
-"""A rank's view of its world, and its voice. A front end's job is a function that takes this."""
+"""A rank's state, and its way to report to the supervisor. Every job is given the `Member`."""
 
 import contextlib
 import os

@@ -30,7 +30,7 @@ def _tasks() -> list[int]:
 
 
 def _task(thread: int) -> int | None:
-    """The kernel's id for Python's."""
+    """The kernel's id of the thread that has this Python id."""
     if thread == threading.main_thread().ident:
         return os.getpid()  # Python keeps its id from before the fork
     known = (each.native_id for each in threading.enumerate() if each.ident == thread)
@@ -66,7 +66,7 @@ def effort(polling: Iterable[int], spinners: Iterable[int]) -> float | None:
 
 
 def effort_of(tasks: Collection[int]) -> float | None:
-    """The same, of these threads alone, by the kernel's ids."""
+    """CPU seconds of these threads, given by the kernel's ids. None if any wants a CPU now."""
     if any(_read(task, "stat").rpartition(") ")[2].startswith(("R", "D")) for task in tasks):
         return None
     return sum(_clock(task) or 0 for task in tasks) / 1e9

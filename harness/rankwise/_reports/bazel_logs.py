@@ -34,7 +34,7 @@ def _log_of(folder: Path) -> Path:
 
 
 def read_target(target: Path, top: Path, parts: list[Path]) -> SuiteRun:
-    """The shards and runs of its earlier layouts stay on disk, and are skipped."""
+    """Read one target. Folders left by an earlier number of shards or runs are skipped."""
 
     def layout(part: Path) -> tuple[int, ...]:
         match = PART.fullmatch(part.name) if part != target else None

@@ -94,7 +94,7 @@ class Cell:
 
 
 def _is_a_run(run: SuiteRun) -> bool:
-    """A bundle is none: it is there because the test failed, so it would skew a rate."""
+    """A bundle does not count: it exists only because the test failed, so it would skew a rate."""
     return not run.is_bundle
 
 

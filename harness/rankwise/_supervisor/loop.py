@@ -95,7 +95,7 @@ class Loop:
         self._slow_at = self._began + min(self._limits.slow, self._limits.timeout / 2)
 
     def follow_test(self, starting: bool, continuous: bool) -> None:
-        """Until every rank is through with the test, or there is no point in waiting."""
+        """Follow the ranks until all have finished the test, or waiting has no point."""
         self._starting = set(self._alive) if starting else set()
         self._may_release = not continuous
         self._follow(lambda: self._alive <= {*self.finished, *self._injector.paused(for_good=True)})
@@ -378,7 +378,7 @@ class Loop:
         )
 
     def _call_roll(self, patience: float) -> None:
-        """Until every rank has answered a probe, or has died."""
+        """Probe the ranks, and wait up to `patience` seconds until each has answered or died."""
         now = self._poller.now()
         self._probe(now)
         paused = self._injector.paused()

@@ -49,7 +49,7 @@ class _StartTimedOut(Exception):
 
 
 def _has_other_threads() -> bool:
-    """Such as a fixture's server. Those of pytest's plugins do nothing for a test."""
+    """Whether a thread here, such as a fixture's server, may serve the ranks. Plugins' do not."""
     return any(
         not (isinstance(thread, threading.Timer) or thread.name.startswith("Dummy-"))
         and not str(getattr(vars(thread).get("_target"), "__module__", "")).startswith("pytest_")

@@ -1,4 +1,4 @@
-"""Waiting that a signal can cut short."""
+"""Waits for the ranks in such a way that SIGTERM or Ctrl-C ends the wait at once."""
 
 import contextlib
 import os

@@ -102,7 +102,7 @@ def ragged(data: torch.Tensor, counts: Sequence[int]) -> tuple[Any, ...]:
 
 
 def _flip(bits: torch.Tensor) -> torch.Tensor:
-    """Between the bits of floats and integers in the same order, either way."""
+    """Map the bits of floats to integers that sort in the same order, or map them back."""
     return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 

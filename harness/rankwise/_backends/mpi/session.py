@@ -26,7 +26,7 @@ def _loaded() -> Any:
 
 
 def load(module: Call | None = None) -> None:
-    """Import the test `module` so that importing mpi4py, as it well may, does not start MPI."""
+    """Import the test `module` without starting MPI, even if the module imports mpi4py."""
     for name, value in DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Otherwise MPICH's MPI_Abort returns, for the launcher to kill the caller, or has every rank of

@@ -38,7 +38,7 @@ def _member(asked_for: str) -> "Member":
 
 
 def _remove(remove: Callable[[str], object], path: str) -> None:
-    """Most tests never make their file or folder, and asking is quicker than failing."""
+    """Most tests never make their file or folder, and a check is quicker than an exception."""
     if os.access(path, os.F_OK):
         remove(path)
 

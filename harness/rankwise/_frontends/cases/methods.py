@@ -182,6 +182,6 @@ def plan(
 
 
 def _empty(store: str | None) -> None:
-    """Restarted ranks must not find their dead forerunners' addresses there."""
+    """Empty the rendezvous file, or restarted ranks would read the dead ranks' addresses."""
     if store and os.path.exists(store):
         os.truncate(store, 0)

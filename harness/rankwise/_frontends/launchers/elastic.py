@@ -50,7 +50,7 @@ class Script:
     arguments: Sequence[str]
 
     def file(self) -> Path:
-        """Found without importing anything."""
+        """The file that Python would run. It is found without importing anything."""
         if not self.is_module:
             path = Path(self.target)
             if not (path.is_file() or (path / "__main__.py").is_file()):
@@ -102,7 +102,7 @@ def _opening_imports(file: Path, first: str) -> Iterator[str]:
 
 
 def _is_launchers(entry: str) -> bool:
-    """Whether the first entry of sys.path is there only for the program that we are."""
+    """Whether Python put this first entry on sys.path only for the launching program."""
     return entry in ("", os.getcwd(), os.path.dirname(os.path.realpath(sys.argv[0])))
 
 

@@ -164,7 +164,7 @@ class Launch:
     def _write_calls(
         self, function: Callable[..., object], arguments: Sequence[Sequence[object]], forks: bool
     ) -> list[str]:
-        """Each can be read once, as it holds descriptors. Returns the modules that they name."""
+        """Pickle a call for each rank, which can load it only once. Returns the modules named."""
         for stale in self._folder.iterdir():
             stale.unlink()
         modules: dict[str, None] = {}

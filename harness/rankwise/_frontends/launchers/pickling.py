@@ -19,7 +19,7 @@ _EVERYWHERE = {"__main__", "cloudpickle", "numpy", "rankwise", "_pytest", "pytes
 
 
 class _Spawning:
-    """Queues, locks and pipes let themselves be pickled only for something like this."""
+    """Poses as a process being spawned. Otherwise queues, locks and pipes refuse to be pickled."""
 
     DupFd = resource_sharer.DupFd
 
@@ -28,7 +28,7 @@ class _Spawning:
 
 
 class Descriptor:
-    """One of this process's. Each pickle of it gives a rank an object with a `detach` method."""
+    """A file descriptor to send. A rank unpickles an object whose `detach()` returns a copy."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd

@@ -14,7 +14,7 @@ _XPASS = "[XPASS(strict)] "
 
 
 def _kind(name: str) -> type:
-    """It is known only by name, and a failed check counts as an assertion."""
+    """The exception class of this name. Text that names no class counts as an assertion."""
     module, _, last = name.rpartition(".")
     kind = getattr(sys.modules.get(module or "builtins"), last, None)
     if isinstance(kind, type) and issubclass(kind, BaseException):

@@ -100,7 +100,7 @@ def _has_failed_checks() -> bool:
 
 @contextlib.contextmanager
 def _of_the_body(member: "Member") -> Iterator[None]:
-    """Plugins speak once the teardown is over, but of what the body did."""
+    """Count a problem as the body's, although plugins report it only after the teardown."""
     phase, member.phase = member.phase, "test"
     try:
         yield

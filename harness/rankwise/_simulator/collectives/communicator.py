@@ -87,7 +87,7 @@ class DeviceCommunicator:
             self.close()
 
     def close(self) -> None:
-        """Once what is queued has run."""
+        """Take no more operations, and disconnect once those in the queue have run."""
         with self._changed:
             self._closing = True
             self._changed.notify()

@@ -25,7 +25,7 @@ def _unobserved() -> Iterator[None]:
 class Served:
     @opaque
     def serve(self, method: str, *arguments: object) -> Any:
-        """C++ comes in here."""
+        """The one entry through which backend.cpp calls a method of this object."""
         with _unobserved():
             return getattr(self, method)(*arguments)
 
