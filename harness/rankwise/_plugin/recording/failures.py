@@ -155,6 +155,5 @@ class BundleWriter:
 
 
 def _attach(report: PytestReport, failure: Failure | None, hardware: str | None) -> None:
-    setattr(
-        report, keys.FINDINGS, {"failure": failure and schema.dump(failure), "hardware": hardware}
-    )
+    findings = {"failure": failure and schema.dump(failure), "hardware": hardware}
+    setattr(report, keys.FINDINGS, findings)
