@@ -1,4 +1,4 @@
-"""The test runner, as the front ends see it. This is unittest; the pytest plugin has its own."""
+"""The test runner as front ends see it. `Runner` serves unittest, and the plugin extends it."""
 
 import atexit
 import functools
@@ -44,7 +44,7 @@ def _failure_text(outcome: Outcome, rerun: str) -> str:
 def as_torchs(
     make: Callable[[str], Exception], runner: "Runner", name: str, outcome: Outcome
 ) -> Exception:
-    """Its text lacks the Rerun line, where the test's name could meet `pytest.raises(match=)`."""
+    """torch's own exception. Its text has no Rerun line, which `pytest.raises` could match."""
     runner.report(name, outcome)
     if not outcome.verdict.causes:  # a planned fault ended the ranks
         return make("")
@@ -83,12 +83,6 @@ class Runner(Observer):
                 return name, getattr(case, case._testMethodName, None), case
         return name, None, None
 
-    def adopted(self, what: str) -> None:
-        """The running test uses `what`, which rankwise has taken over."""
-
-    def not_adopted(self, what: str) -> None:
-        """The running test uses `what`, which is left to PyTorch."""
-
     def next_launch(self, owner: object) -> str:
         """A name for the launch that the test of `owner` makes now, whatever tests ran before it.
 
@@ -106,9 +100,9 @@ class Runner(Observer):
     def additions(self, request: Request) -> Additions:
         return Additions(request.module, request.job)
 
-    def launch(self, plan: Plan, observer: Observer | None) -> Outcome:
-        """Run a plan that a test, or a program, has made in mid-course."""
-        return self.session.run(plan, observer)
+    def launch(self, plan: Plan, observer: Observer | None, after: Outcome | None) -> Outcome:
+        """Run a plan and wait for it, whether its ranks are the test's own or spawned by it."""
+        return self.session.run(plan, observer, after)
 
     def marked_size(self, case: unittest.TestCase) -> int | None:
         """The world size that the runner's own marks ask for."""
@@ -153,7 +147,7 @@ class Runner(Observer):
         if plan.shares is not None and plan.shares not in self._sharing:
             self._sharing.add(plan.shares)
             at_end(functools.partial(self._release, plan.shares))
-        return self.session.run(plan, after=after)
+        return self.launch(plan, None, after)
 
     def _release(self, shares: object) -> None:
         self._sharing.discard(shares)

@@ -14,7 +14,7 @@ import pytest
 
 from rankwise import _hardware, _settings
 from rankwise._frontends import running
-from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, TORCHRUN
+from rankwise._plugin.keys import ERRORS, IN_TEMPLATE, RUNNER, TORCHRUN, ReportWrapper
 
 _PARTS = ("options", "marks", "flakes.setup", "recording.setup", "recording.summary", "time_limits")
 pytest_plugins = [f"{__name__}.{part}" for part in _PARTS]
@@ -100,7 +100,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
             f"{item.name} has a decorator of rankwise's, but no ranks: mark it @pytest.mark.ranks"
         )
     if _settings.current().adopt and not importlib.util.find_spec("cloudpickle"):
-        _for_launch(item).not_adopted("its launchers, which need `pip install cloudpickle`")
+        what = "its launchers, which need `pip install cloudpickle`"
+        _for_launch(item).label(running.NOT_ADOPTED, what)
     elif _settings.current().adopt:
         from rankwise._frontends.adoption import torch_launchers
 
@@ -148,9 +149,9 @@ def _has_ranked_base(item: pytest.Function) -> bool:
     if not (torch_bases and _settings.current().adopt):
         return False
     if why := torch_bases.obstacle(item.cls):
-        _for_launch(item).not_adopted(f"{item.cls.__name__}: {why}")
+        _for_launch(item).label(running.NOT_ADOPTED, f"{item.cls.__name__}: {why}")
     elif torch_bases.is_adopted(item.cls):
-        _for_launch(item).adopted("PyTorch's base classes")
+        _for_launch(item).label(running.ADOPTED, "PyTorch's base classes")
     return bool(torch_bases.is_adopted(item.cls))
 
 
@@ -163,9 +164,7 @@ def _has_idle_faults(item: pytest.Item) -> bool:
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_makereport(
-    item: pytest.Item, call: pytest.CallInfo[None]
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> ReportWrapper:
     # What a unittest method or its tearDown raised is put into `call` by one of the hooks within.
     own = call.when == "call" or call.excinfo is None
     report = yield

@@ -1,8 +1,13 @@
 """The names under which the plugin's parts leave things for each other."""
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
+
+# The return types of hook wrappers that are given a report, and pass it on.
+ReportWrapper = Generator[None, pytest.TestReport, pytest.TestReport]
+CollectWrapper = Generator[None, pytest.CollectReport, pytest.CollectReport]
 
 LEAK = "rankwise_leak"  # the name of the property that a leaking test's reports carry
 IN_TEMPLATE = pytest.StashKey[bool]()  # set where a session only collects, for its ranks
@@ -10,8 +15,6 @@ RUNNER = pytest.StashKey[Any]()  # the PytestRunner, once a test needs ranks
 
 # Properties of reports.
 BUNDLE = "rankwise_bundle"  # the path of a failure's bundle
-ADOPTED = "rankwise_adopted"  # a base class or a launcher of torch's that the test used
-NOT_ADOPTED = "rankwise_not_adopted"  # and one that had to be left alone
 HAZARD = "rankwise_hazard"  # a line for each hazard that did not fail the test
 UNCHECKED = "rankwise_unchecked"  # a line for each thing that the checks could not see
 FLAKY = "rankwise_flaky"  # on a test that passed only on a retry

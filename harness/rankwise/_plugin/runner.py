@@ -21,10 +21,10 @@ from rankwise import _settings
 from rankwise._events.commands import Call
 from rankwise._frontends import inline, rerun, running
 from rankwise._frontends.planning import Additions, Request, Wishes
-from rankwise._frontends.runner import AtEnd, RankFailure, Runner
+from rankwise._frontends.runner import RankFailure, Runner
 from rankwise._plugin import marks, outcomes, relays, time_limits, tracebacks, xfail
 from rankwise._plugin.in_rank import mirror
-from rankwise._plugin.keys import ADOPTED, HAZARD, LEAK, NOT_ADOPTED, RUNNER, UNCHECKED
+from rankwise._plugin.keys import HAZARD, LEAK, RUNNER, UNCHECKED
 from rankwise._supervisor.observer import Observer
 from rankwise._supervisor.plan import Outcome, Plan
 
@@ -77,19 +77,9 @@ class PytestRunner(Runner):
     def caller(self, function: object) -> tuple[str, object, object]:
         return self.item.nodeid, getattr(self.item, "obj", None), getattr(self.item, "cls", None)
 
-    def adopted(self, what: str) -> None:
-        self.label(ADOPTED, what)
-
-    def not_adopted(self, what: str) -> None:
-        self.label(NOT_ADOPTED, what)
-
-    def run(self, plan: Plan, at_end: AtEnd, after: Outcome | None = None) -> Outcome:
+    def launch(self, plan: Plan, observer: Observer | None, after: Outcome | None) -> Outcome:
         with time_limits.taken_over(self.item):
-            return super().run(plan, at_end, after)
-
-    def launch(self, plan: Plan, observer: Observer | None) -> Outcome:
-        with time_limits.taken_over(self.item):
-            return super().launch(plan, observer)
+            return super().launch(plan, observer, after)
 
     def marked_size(self, case: unittest.TestCase) -> int | None:
         return marks.size_of_method(self.item)
@@ -258,7 +248,7 @@ def _excuse_by_rule(item: Any) -> None:
 
 
 def _is_ours(error: BaseException) -> bool:
-    """Teardowns that fail together come as one group."""
+    """Whether rankwise raised `error`, or one of the group that failed teardowns come as."""
     if isinstance(error, RankFailure | _settings.UsageError) or hasattr(error, "infrastructure"):
         return True
     return "ExceptionGroup" in type(error).__name__ and any(map(_is_ours, error.args[1]))

@@ -140,7 +140,7 @@ def _snapshot(member: Member, round: int) -> Snapshot:
         on_cpu = snapshot.on_cpu(settings.simulates(member.spec.device))
         return snapshot.take(rank, round, member.phase == "idle", on_cpu)
     except Exception as error:
-        kind, whole = frames.kind(error), "".join(traceback.format_exception(error))
+        kind, whole = type(error).__name__, "".join(traceback.format_exception(error))
         within = "rankwise's deadlock probe, through no fault of the test"
         member.complain(kind, frames.message(error), whole, within, misuse=True)
         return Snapshot(rank, busy=True, round=round)
@@ -171,7 +171,7 @@ def _take_over(member: Member) -> None:
         from rankwise._rank import debugger
 
         if os.environ.get("PYTHONBREAKPOINT") != "0":
-            debugger.stop_in(sys._getframe(1), spec.rank, member)
+            debugger.stop_in(sys._getframe(1), member)
 
     threading.excepthook, sys.unraisablehook, sys.breakpointhook = thread_failed, unraisable, stop
     if pdb := sys.modules.get("pdb"):

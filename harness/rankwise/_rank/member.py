@@ -1,4 +1,4 @@
-"""A rank's view of its world, and its voice. A front end's job is a function that takes this."""
+"""A rank's state, and its way to report to the supervisor. Every job is given the `Member`."""
 
 import contextlib
 import os
@@ -111,7 +111,7 @@ class Member:
 
     def report(self, error: BaseException, within: str = "", key: str = "") -> None:
         self.complain(
-            frames.kind(error),
+            type(error).__name__,
             frames.message(error),
             frames.format_traceback(error),
             within,
@@ -163,11 +163,13 @@ class Member:
                 self.report(error, within)
 
     def prompt(self, text: str, asks: bool) -> str:
+        """Show the debugger's `text` and, if it `asks`, return the line that was typed."""
         with self._prompting:
             self.tell(Prompt, text, asks)
             return self.typed.get() if asks else ""
 
     def abandon(self) -> NoReturn:
+        """End the test on every rank."""
         self.complain("", "the debugger was quit", "", misuse=True)
         self.tell(Abandoned)
         while True:

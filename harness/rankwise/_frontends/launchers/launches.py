@@ -164,7 +164,7 @@ class Launch:
     def _write_calls(
         self, function: Callable[..., object], arguments: Sequence[Sequence[object]], forks: bool
     ) -> list[str]:
-        """Each can be read once, as it holds descriptors. Returns the modules that they name."""
+        """Pickle a call for each rank, which can load it only once. Returns the modules named."""
         for stale in self._folder.iterdir():
             stale.unlink()
         modules: dict[str, None] = {}
@@ -188,7 +188,7 @@ class Launch:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def run(self, plan: Plan) -> Outcome:
-        return self.runner.launch(plan, self.observer)
+        return self.runner.launch(plan, self.observer, after=None)
 
     def has_raised(self, rank: int) -> bool:
         return (self._folder / f"{rank}.raised").exists()
