@@ -65,7 +65,7 @@ class ProcessRegistry:
         return self._roots[-1]
 
     def warm_root(self, recipe: Recipe, context: Context, wait: Waiter) -> Template:
-        """Waits for a root that fits and has loaded all of `imported`, or that is unsafe to fork."""
+        """Waits for a root that fits and has all of `imported`, or that is unsafe to fork."""
         while True:
             root = self.root(recipe, context)
             while not root.is_ready and root.why_unsafe is None:
