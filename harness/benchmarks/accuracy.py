@@ -35,9 +35,8 @@ def _objection(program: Program, case: ElementTree.Element | None, checks: str) 
     text = "" if ending is None else ending.text or ""
     if not program.fault:
         return None if ending is None else f"it is legal, but was accused:\n{text}"
-    fails = (
-        program.fault in (*ERRORS, *FAIL_BY_DEFAULT) and program.fault != "shape"
-    )  # planted as doubtful
+    # The generator plants the doubtful form of "shape".
+    fails = program.fault in (*ERRORS, *FAIL_BY_DEFAULT) and program.fault != "shape"
     if checks == "default" and not fails:
         listed = "\n".join(each.attrib["value"] for each in case.iter("property"))
         if ending is None and re.search(

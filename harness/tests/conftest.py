@@ -22,7 +22,8 @@ _seconds = Counter()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "docs: reads the manual, so `tools/check docs` runs it")
-    config.addinivalue_line("markers", "soak: long, so only `tools/check soak` runs it")
+    config.addinivalue_line("markers", "slow: left to `tools/check slow`, which CI runs too")
+    config.addinivalue_line("markers", "soak: too long for CI, so only `tools/check soak` runs it")
 
 
 def group_of(item):

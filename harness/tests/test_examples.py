@@ -65,6 +65,7 @@ def flags(bazel, request, tmp_path):
 
 
 @pytest.mark.parametrize("bazel", ["consumer"], indirect=True)
+@pytest.mark.slow
 def test_consumer_runs_its_suite(bazel, flags):
     bazel("test", "//...", "--nocache_test_results", *flags)
     logs = Path(bazel("info", "bazel-testlogs", *flags), "attention")
@@ -79,6 +80,7 @@ def test_consumer_runs_its_suite(bazel, flags):
 
 
 @pytest.mark.parametrize("bazel", ["vendor"], indirect=True)
+@pytest.mark.slow
 def test_a_vendor_adds_hardware(bazel, flags):
     bazel("test", "//...", "--config=toy", "--nocache_test_results", *flags)
     logs = Path(bazel("info", "bazel-testlogs", *flags), "collectives_toy")

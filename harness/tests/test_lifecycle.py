@@ -178,6 +178,7 @@ def test_a_full_disk_is_named(tmp_path, traces):
     driver.assert_verdict(run, "test_full_from_the_start", "failed: No space left.*set TMPDIR")
 
 
+@pytest.mark.slow
 def test_eight_runs_at_once(tmp_path):
     source = """
         import os, pathlib, time

@@ -1,7 +1,7 @@
 """Every front end, with every way to end and every kind of expectation, on real ranks.
 
 A third of the cells run in every check. They are chosen so that every pair of a front end, an
-ending and an expectation meets in one of them. `tools/check soak` runs the other cells.
+ending and an expectation meets in one of them. `tools/check slow` runs the other cells.
 """
 
 import itertools
@@ -198,7 +198,7 @@ def run(tmp_path_factory, request):
     "cell",
     [
         pytest.param(
-            cell, id="-".join(cell), marks=() if is_sampled(*cell[:3]) else pytest.mark.soak
+            cell, id="-".join(cell), marks=() if is_sampled(*cell[:3]) else pytest.mark.slow
         )
         for cell in cells()
     ],

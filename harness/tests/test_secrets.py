@@ -90,10 +90,14 @@ OPTIONS = ["--api-key", "zq8", "--max-tokens", "100000"]
 def leaks(folder):
     """Of every file under `folder`, and its name, the places that show a secret."""
     found = []
+    # A bundle's folder ends in eight random letters and digits, which may happen to look like one.
+    endings = [bytes(each)[-9:] for each in folder.glob("bundles/*-????????")]
     for path in folder.rglob("*"):
         data = path.read_bytes() if path.is_file() else b""
         data = zstandard.decompress(data) if path.name.endswith(archive.SUFFIX) else data
         data += bytes(path.relative_to(folder))
+        for ending in endings:
+            data = data.replace(ending, b"")
         found += [(path.name, data[max(0, m.start() - 60) : m.end()]) for m in LEAK.finditer(data)]
     return found
 

@@ -47,6 +47,7 @@ def test_a_bundle_replays_on_another_build(failure):
 
 
 @pytest.mark.parametrize("what", ["bundle", "id"])
+@pytest.mark.slow
 def test_bisect_finds_the_first_bad_build(failure, what):
     test = failure.bundle if what == "bundle" else "test_it.py::test_it"
     done = rankwise(failure.folder, "bisect", test, "--torch", *failure.wheels)
@@ -60,6 +61,7 @@ def test_a_mistyped_test_ends_the_search_at_once(failure):
     assert done.returncode == 2 and "found no test" in done.stdout and "Trial 2" not in done.stdout
 
 
+@pytest.mark.slow
 def test_a_build_that_does_not_import_is_neither_good_nor_bad(failure, tmp_path):
     broken = torch_wheel(tmp_path, "0.2", "raise OSError('no libx')")
     builds = [failure.wheels[0], broken, failure.wheels[7]]

@@ -58,12 +58,13 @@ _STEPS: dict[str, Callable[[], list[list[str]]]] = {
     "bazel": lambda: [["./bazelw", "test", *_SIDE_BY_SIDE, "//..."]],
     "simulated": lambda: [["./bazelw", "test", "//suites/...", *_SIDE_BY_SIDE, *_SIMULATED]],
     # This is the last of the usual steps, so that the log ends with pytest's count of the tests.
-    "pytest": lambda: [_tool(*_pytest("-m", "not soak"))],
+    "pytest": lambda: [_tool(*_pytest("-m", "not slow and not soak"))],
     "docs": lambda: [_tool("pytest", "-m", "docs")],
+    "slow": lambda: [_tool(*_pytest("-m", "slow"))],
     "soak": lambda: [_tool(*_pytest("-m", "soak"))],
     "versions": _versions,
 }
-_ONLY_WHEN_NAMED = ("docs", "soak", "versions")
+_ONLY_WHEN_NAMED = ("simulated", "docs", "slow", "soak", "versions")
 
 
 def main() -> None:

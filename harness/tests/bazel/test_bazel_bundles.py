@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import pytest
 from workspaces import Command, environment
 
 from rankwise._formats import archive
@@ -33,6 +34,7 @@ def repro(folder, *arguments, code):
     return Command(command, cwd=folder, env=environment()).finish(code)
 
 
+@pytest.mark.slow
 def test_bundles_rerun_on_the_locked_runtime(workspace, tmp_path):
     target = workspace.package("bundled", SOURCE, ATTRIBUTES, {"word.txt": "bad"})
     workspace.bazel("test", target, code=3)
