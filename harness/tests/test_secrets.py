@@ -90,8 +90,9 @@ OPTIONS = ["--api-key", "zq8", "--max-tokens", "100000"]
 def leaks(folder):
     """Of every file under `folder`, and its name, the places that show a secret."""
     found = []
-    # A bundle's folder ends in eight random letters and digits, which may happen to look like one.
-    endings = [bytes(each)[-9:] for each in folder.glob("bundles/*-????????")]
+    # A bundle's name ends in eight random letters and digits, which may happen to look like one.
+    names = (each.name.removesuffix(archive.SUFFIX) for each in folder.rglob(f"*{archive.SUFFIX}"))
+    endings = [name[-9:].encode() for name in names]
     for path in folder.rglob("*"):
         data = path.read_bytes() if path.is_file() else b""
         data = zstandard.decompress(data) if path.name.endswith(archive.SUFFIX) else data
