@@ -119,7 +119,9 @@ def watch(tmp_path):
 
 
 def edits_of_code(watch):
-    assert "[rank 1] saw A b c d" in watch.save("test_it.py", '"a"', '"A"')
+    output = watch.save("test_it.py", '"a"', '"A"')
+    assert "[rank 1] saw A b c d" in output
+    assert "an import wrote to a file" not in output  # the watch's own notes are not the import's
     assert "[rank 1] saw A B c d" in watch.save("conftest.py", "'b'", "'B'")
     assert "SyntaxError" in watch.save("project.py", "'c'", "'c ")
     assert "1 failed, 1 passed" in watch.save("project.py", "'c ", "'!'")

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from unittest import mock
 
 from rankwise._bundles.opened import is_installed
+from rankwise._launch.importing import shared_state
 
 # A folder's "names" are all that it holds. Its "modules" are what Python or pytest would look at.
 Kind = Literal["file", "names", "modules", "written"]
@@ -95,7 +96,8 @@ class Noter:
         # A simulated node has files of its own under the same names, which the watch cannot see.
         state = [state_of(kind, path)] if mounts() == self._mounts else []
         if os.path.samestat(os.fstat(self._fd), self._log):  # a test may have reused the number
-            os.write(self._fd, json.dumps([os.getpid(), kind, path, *state]).encode() + b"\n")
+            line = json.dumps([os.getpid(), kind, path, *state]).encode() + b"\n"
+            shared_state.write_own(self._fd, line)
 
     def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS:

@@ -64,6 +64,9 @@ class _Tally:
     def __init__(self) -> None:
         self.total, self._on = 0, False
 
+    def excuse(self, count: int) -> None:
+        self.total -= count if self._on else 0
+
     def switch(self, on: bool) -> None:
         if on != self._on:
             self._on = on
@@ -72,6 +75,11 @@ class _Tally:
 
 _unexplained = _Tally()
 _watching = False
+
+
+def write_own(fd: int, data: bytes) -> None:
+    """For rankwise's own notes during an import, which would otherwise count as the import's."""
+    _unexplained.excuse(os.write(fd, data))
 
 
 def _is_torchs_doing() -> bool:
