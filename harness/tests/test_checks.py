@@ -49,7 +49,7 @@ def test_a_finding_is_in_the_bundle_and_on_its_timeline(run):
     assert [any(each.startswith("reduce-op: ") for each in own) for own in labels] == [0, 1, 0]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
 def test_generated_programs(tmp_path, device):
     chosen = accuracy.sample(20, len(programs.faults(device != "cpu")), device)
     assert not "\n\n".join(accuracy.wrong_verdicts(chosen, device, tmp_path))

@@ -16,6 +16,8 @@ from workspaces import CHECKOUT, Command, copy, environment
 from rankwise._cli._doctor_checks import system
 from rankwise._pool import programs
 
+pytestmark = pytest.mark.slow
+
 CPU_TORCH = "--repo_env=RANKWISE_TORCH=cpu"
 
 
@@ -44,7 +46,6 @@ def cluster(shared_cluster):
     shared_cluster.dismiss_workers()
 
 
-@pytest.mark.slow
 def test_the_suites_pass_and_stay_cached_across_a_restart(workspace, cluster):
     # A file of each. They all run whole without a pool.
     files = ("test_remote_shards", "test_point_to_point", "test_signals", "test_survivors")
@@ -73,7 +74,6 @@ def test_the_suites_pass_and_stay_cached_across_a_restart(workspace, cluster):
     assert (cluster.state / "logs/local-cpu-1.log").read_text().count("started") == 0
 
 
-@pytest.mark.slow
 def test_targets_land_on_matching_workers_and_share_no_device(workspace, cluster):
     cluster.join("cuda-big", "cuda=4")
     cluster.join("cuda-small", "cuda=8", CUDA_VISIBLE_DEVICES="7,5")
@@ -104,7 +104,6 @@ def test_targets_land_on_matching_workers_and_share_no_device(workspace, cluster
     assert "cpu" in (workspace.root / "bazel-bin/mixed/where").read_text()
 
 
-@pytest.mark.slow
 def test_a_worker_serves_every_model_that_it_satisfies(workspace, cluster):
     cluster.join("new", "cuda=1:H100 sm90")
     cluster.join("old", "cuda=2:A100 sm80")
@@ -126,7 +125,6 @@ def test_a_worker_serves_every_model_that_it_satisfies(workspace, cluster):
     assert 'no worker for "cuda, 2 sm90+ devices"' in log
 
 
-@pytest.mark.slow
 def test_a_killed_workers_test_moves_while_a_busy_pool_makes_one_wait(workspace, cluster):
     for name, inventory in [("first", "cuda=1"), ("second", "cuda=1"), ("busy", "xpu=1")]:
         cluster.join(name, inventory)
@@ -195,7 +193,6 @@ def test_a_remote_failure_is_reproduced_from_its_bundle_alone(workspace, cluster
     assert "now: rank 1 failed: AssertionError: from afar" in log
 
 
-@pytest.mark.slow
 def test_missing_and_mislabelled_workers_are_red(workspace, cluster):
     # No other test has an xpu worker this large, which the server would wait for.
     cluster.join("small", "xpu=2")
@@ -257,7 +254,6 @@ def assert_the_doctor_checks(advice, folder, monkeypatch):
         assert words in finding.detail and finding.works == (not right), finding
 
 
-@pytest.mark.slow
 def test_a_secured_server_refuses_a_client_without_credentials(
     workspace, cluster, tmp_path, monkeypatch
 ):
@@ -287,7 +283,6 @@ def test_a_secured_server_refuses_a_client_without_credentials(
         cluster.up()
 
 
-@pytest.mark.slow
 def test_an_ordinary_users_pool_outside_a_checkout(workspace, tmp_path):
     """It survives interruption, repetition and a kill, and its cache keeps to its limit."""
     copy(CHECKOUT / "harness/rankwise", tmp_path / "rankwise")

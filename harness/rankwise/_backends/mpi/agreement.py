@@ -52,8 +52,12 @@ def are_in_one_call(intents: Sequence[Intent]) -> bool:
 def check(intents: Sequence[Intent], group: Group) -> None:
     """Raise the same error on every rank if their tensors do not fit together."""
     lead = f"{intents[0].call} does not fit together"
-    if len(asked := dict.fromkeys(intent.reduction for intent in intents)) > 1:
-        raise dist.DistBackendError(f"{lead}: its ranks ask for the {' and the '.join(asked)}")
+    for rank, intent in zip(group.ranks, intents, strict=True):
+        if intent.reduction != intents[0].reduction:
+            raise dist.DistBackendError(
+                f"{lead}: rank {rank} asks for the {intent.reduction}, "
+                f"but rank {group.ranks[0]} asks for the {intents[0].reduction}"
+            )
     for source, intent in enumerate(intents):
         for target, sent in enumerate(intent.sends):
             if sent != (room := intents[target].recvs[source]):

@@ -80,7 +80,7 @@ def _stale_patches() -> Finding:
     return Finding("patches", not stale, detail, cure)
 
 
-class _Trial(unittest.TestResult):
+class _TrialResult(unittest.TestResult):
     """Keeps what went wrong as the exception said it, where unittest keeps a traceback's text."""
 
     def __init__(self) -> None:
@@ -103,7 +103,7 @@ def _try(topic: str, case: str, did: str, cure: str, device: str = "cpu", size: 
 
     given = _settings.current()
     _settings.use(replace(given, device=device, world_size=size, launcher="fork", timeout=30))
-    result = _Trial()
+    result = _TrialResult()
     unittest.TestSuite([getattr(trials, case)()]).run(result)
     if result.complaints:
         return Finding(topic, False, first_line(result.complaints[0], 500), cure)

@@ -234,7 +234,7 @@ def _own_rank() -> int | None:
 
 def _may_stay_as_it_is(signature: Signature) -> bool:
     """Whether this rank's part in an in-place collective may be only to give its tensor."""
-    if signature.name == "reduce":  # gloo uses the tensor as scratch space, but NCCL does not
+    if signature.name == "reduce":  # gloo uses the tensor as scratch space; a device does not
         return signature.peer != _own_rank()
     # A group that was made by hand numbers its ranks its own way, so this one may be the root.
     return signature.name == "broadcast" and signature.group not in _world.pg_names.values()

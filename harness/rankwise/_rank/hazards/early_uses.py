@@ -69,7 +69,7 @@ class Outputs:
         return "doubtful" if self._may_be_legal(access, bool(touched.all())) else "wrong"
 
     def _may_be_legal(self, access: Access, within: bool) -> bool:
-        if access.group == self._group:  # NCCL, unlike gloo, runs a group's calls in order
+        if access.group == self._group:  # unlike gloo, a device runs a group's calls in order
             return True
         if access.name == "numpy" or "::" in access.name:  # the values may not be used
             return True
