@@ -23,7 +23,13 @@ if TYPE_CHECKING:
 
 # Asking plugins for a report costs a rank a third of a continuous test. These common ones have
 # nothing to say in a rank, except for pytest-check once a check has failed.
-_QUIET = ("hypothesis", "pytest_check", "pytest_cov", "pytest_rerunfailures", "pytest_timeout")
+_QUIET = {
+    "hypothesis_pytestplugin",
+    "pytest_check",
+    "pytest_cov",
+    "pytest_rerunfailures",
+    "pytest_timeout",
+}
 
 
 class _Method(pytest.Item):
@@ -49,9 +55,8 @@ class _Judges:
         self._call = manager.subset_hook_caller("pytest_runtest_call", others)
         self._item = _Method.from_parent(pytest.Session.from_config(config), name="test", path=path)
         self._report: pytest.TestReport | None = None
-        self._are_quiet = all(
-            _module_of(plugin).lstrip("_").startswith(_QUIET) for plugin in plugins
-        )
+        packages = {_module_of(plugin).partition(".")[0].lstrip("_") for plugin in plugins}
+        self._are_quiet = packages <= _QUIET
         manager.register(self)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
