@@ -270,6 +270,18 @@ def test_torchrun_in_a_shell(tmp_path):
     assert said.startswith("a; torchrun b\n") and said.endswith("<c d 0>")
 
 
+def test_torchrun_in_a_shell_script(tmp_path):
+    """passed"""
+    (tmp_path / "train.py").write_text(SCRIPT)
+    script = tmp_path / "run it"
+    script.write_text('#!/bin/bash\nX="a b" \\\n  torchrun --nproc_per_node=$N train.py "$@"\n')
+    script.chmod(0o700)
+    options = {"cwd": tmp_path, "env": {**os.environ, "N": "2"}, "text": True, "timeout": 200}
+    done = subprocess.run([script, "cross"], capture_output=True, **options)
+    assert done.returncode == 1
+    assert "deadlock: rank 0 waits in recv from rank 1" in done.stderr
+
+
 def is_a_daemon(rank):
     process = mp.current_process()
     assert (process.name, process.daemon) == ("SpawnProcess-1", True)

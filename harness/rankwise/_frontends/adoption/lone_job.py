@@ -50,7 +50,7 @@ class _RunnerInRank(ProgramRunner):
 
     def label(self, key: str, value: str) -> None:
         if key == running.NOT_ADOPTED:
-            operation_log.unchecked(f"the ranks of an {value}")
+            operation_log.unchecked(f"the ranks of {value}")
         if key in (running.ADOPTED, running.NOT_ADOPTED):
             _restore(self._originals)
 

@@ -3,8 +3,6 @@
 import functools
 import json
 import os
-import re
-import shlex
 import subprocess
 import sys
 import time
@@ -20,20 +18,12 @@ from rankwise import _patches, _settings
 from rankwise._events.commands import Context
 from rankwise._events.reports import Exited, Problem
 from rankwise._frontends import running
-from rankwise._frontends.adoption import torch_spawn
+from rankwise._frontends.adoption import subprocesses, torch_spawn
 from rankwise._frontends.launchers import elastic
 from rankwise._frontends.launchers.launches import current_runner
 from rankwise._frontends.runner import as_torchs
-from rankwise._launch.client import python
-from rankwise._supervisor.attempt import seed_of
 
 __tracebackhide__ = True
-# At the start of a shell's command, after any assignments.
-_IN_SHELL = re.compile(
-    r"(^|[;&|(\n])(\s*(?:\w+=[^\s'\"]*\s+)*)"
-    r"(?:(?:[\w./-]*/)?(?:torchrun|python[\d.]*(?: -u)? -m torch\.distributed\.run)(?=\s)"
-    r"|(?=(?:[\w./-]*/)?(deepspeed|accelerate launch)\s))"  # these stay, as rankwise's script
-)
 
 
 def script_in(command: Sequence[Any]) -> elastic.Script | None:
@@ -100,51 +90,11 @@ def _child_failed(target: str, end: Problem | Exited, file: str, report: str) ->
     return ChildFailedError(target, {end.rank: failure})
 
 
-def _in_place_of(launcher: str) -> list[str]:
-    chosen, ours = current_runner(), _settings.current()
-    chosen.label(running.ADOPTED, launcher)
-    seed = seed_of(ours, chosen.next_launch(chosen.caller(None)[2]))
-    settings = _settings.for_bundle(replace(ours, seed=seed))
-    return python("rankwise._cli.run", f"as_torchrun({settings!r})")
-
-
-def _rewritten(command: Any, shell: bool) -> Any:
-    """`command` with rankwise in the place of its launcher, or None if it starts none."""
-    if shell and isinstance(command, str):
-        found = [m for m in _IN_SHELL.finditer(command) if _is_unquoted(command[: m.end(2)])]
-        for match in reversed(found):
-            ours = shlex.join(_in_place_of(match[3] or "torchrun"))
-            command = f"{command[: match.end(2)]}{ours} {command[match.end() :]}"
-        return command if found else None
-    if shell or not isinstance(command, list | tuple) or not command:
-        return None
-    words = [os.fsdecode(word) for word in command[:4] if isinstance(word, str | os.PathLike)]
-    program = os.path.basename(words[0]) if words else ""
-    if program == "torchrun":
-        return [*_in_place_of("torchrun"), *command[1:]]
-    if program == "deepspeed":
-        return [*_in_place_of(program), *command]
-    if program == "accelerate" and words[1:2] == ["launch"]:
-        return [*_in_place_of("accelerate launch"), *command]
-    at = 2 if words[1:2] == ["-u"] else 1
-    if program.startswith("python") and words[at : at + 2] == ["-m", "torch.distributed.run"]:
-        return [*_in_place_of("torchrun"), *command[at + 2 :]]
-    return None
-
-
-def _is_unquoted(before: str) -> bool:
-    try:
-        shlex.split(before)
-    except ValueError:
-        return False
-    return True
-
-
 def _starting(start: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(start)
     def adopting(self: Any, args: Any, *rest: Any, **options: Any) -> None:
-        if _is_adopting() and (ours := _rewritten(args, options.get("shell", False))):
-            args = ours
+        if _is_adopting():
+            args, options = subprocesses.adopted(args, options)
         start(self, args, *rest, **options)
 
     return adopting
