@@ -256,6 +256,26 @@ def test_fused_adam_needs_its_steps_on_the_device():
         optimizer.step()
 
 
+def test_fused_adam_takes_its_state_in_bfloat16_from_torch_2_12():
+    def step(dtype):
+        weight = torch.nn.Parameter(ones())
+        weight.grad = ones() * 0.3
+        optimizer = torch.optim.AdamW([weight], lr=0.1, fused=True, amsgrad=True)
+        names = "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+        state = {name: ones().to(dtype) / 4 for name in names}
+        optimizer.state[weight] = {"step": ones().sum(), **state}
+        optimizer.step()
+        return weight, state
+
+    can = TYPE == "cuda" and torch.__version__ >= (2, 12)
+    with pytest.raises(RuntimeError):
+        step(torch.float16 if can else torch.bfloat16)
+    if can:
+        (weight, state), (expected, wide) = step(torch.bfloat16), step(torch.float32)
+        assert weight.equal(expected) and (weight < 1).all() and (state["exp_avg"] > 0.25).all()
+        assert all(state[name].equal(wide[name].bfloat16()) for name in state)
+
+
 def findings(program):
     """The kinds reported while `program(main, side)` runs."""
     found = []

@@ -267,6 +267,7 @@ class HostKernel final : public c10::OperatorKernel {
     ResultsAreFor results(device.index());
     try {
       if (traits_.softmax) return run_softmax(op, stack, first);
+      if (traits_.narrow_state && has_narrow_state(stack->data() + first)) return run_with_wide_state(op, stack, first);
       bool is_exact = !(contents.is_dry && name_.ends_with("mm"));  // a dry run checks no numbers
       if (traits_.in_float && is_exact && has_only_halves(*stack, first)) return run_in_float(op, stack, first);
       op.redispatchBoxed(host_keys_, stack);
@@ -289,6 +290,30 @@ class HostKernel final : public c10::OperatorKernel {
     }
     op.redispatchBoxed(host_keys_, stack);
     if (narrows) stack->back() = stack->back().toTensor().to(at::kHalf);
+  }
+
+  // Fused Adam's lists are the parameters, their gradients, and then three of state.
+  static constexpr size_t kState[] = {2, 3, 4};
+
+  static bool has_narrow_state(const c10::IValue* values) {
+    bool found = true;
+    each_tensor(values[0], [&](const at::Tensor& parameter) { found &= parameter.scalar_type() == at::kFloat; });
+    for (size_t list : kState) {
+      each_tensor(values[list], [&](const at::Tensor& state) { found &= state.scalar_type() == at::kBFloat16; });
+    }
+    return found;
+  }
+
+  void run_with_wide_state(const c10::OperatorHandle& op, Stack* stack, size_t first) const {
+    ResultsAreFor scratch(-1);  // a card widens each number in a register
+    std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+    for (size_t list : kState) {
+      convert_tensors((*stack)[first + list], [&](const at::Tensor& state) {
+        return copies.emplace_back(state, state.to(at::kFloat)).second;
+      });
+    }
+    op.redispatchBoxed(host_keys_, stack);
+    for (const auto& [state, wide] : copies) state.copy_(wide);
   }
 
   // If the dtypes differ, the CPU's kernel has to refuse them.

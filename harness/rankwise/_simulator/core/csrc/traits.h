@@ -22,6 +22,7 @@ struct Traits {
   bool more_dtypes = false;      // the CPU's kernel lacks other dtypes too
   bool no_halves = false;        // it lacks float16 and bfloat16, which the CPU's kernel has
   bool one_dtype = false;        // its weights must have the dtype of its input
+  bool narrow_state = false;     // it takes an optimizer's state in bfloat16 for parameters in float32
 };
 
 // Those of one overload of each operator, for the traits that all its overloads share.
@@ -53,6 +54,7 @@ inline std::unordered_map<std::string, Traits> read_traits(const char* text) {
       traits.more_dtypes |= flag == "more_dtypes";
       traits.no_halves |= flag == "no_halves";
       traits.one_dtype |= flag == "one_dtype";
+      traits.narrow_state |= flag == "narrow_state";
       if (flag == "refuses_integers") words >> traits.refuses_integers;
       if (flag == "nondeterministic") words >> traits.nondeterministic;
     }
