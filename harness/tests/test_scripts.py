@@ -210,3 +210,8 @@ def test_the_recipes_in_the_manual(tmp_path):
         "test_pool": "passed",
     }
     assert "rankwise adopted nothing" in run.output
+
+
+def test_the_command_leaves_importing_torch_to_the_ranks():
+    program = "import sys, rankwise._cli.run; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +15,8 @@ from .. import targets
 
 _HERE = Path(__file__).parent
 _GIB = 1 << 30
-_MOST_MEMORY = 9 * _GIB  # a run that takes more is ended
-_SAMPLE_EVERY = 2.0  # seconds
+_MOST_MEMORY = 16 * _GIB  # a run that takes more is ended
+_SAMPLE_EVERY = 0.25  # seconds
 
 
 class Job(NamedTuple):
@@ -62,24 +61,10 @@ JOBS = {
 }
 
 
-def _descendants(pid: str) -> Iterator[str]:
-    yield pid
-    with contextlib.suppress(OSError):
-        for children in Path("/proc", pid, "task").glob("*/children"):
-            for child in children.read_text().split():
-                yield from _descendants(child)
-
-
-def _memory(root: int) -> int:
-    """Of a process and all below it: each page once, and their page tables."""
-    total = 0
-    for pid in _descendants(str(root)):
-        with contextlib.suppress(OSError):
-            text = "".join(
-                Path("/proc", pid, name).read_text() for name in ("smaps_rollup", "status")
-            )
-            total += sum(map(int, re.findall(r"^(?:Pss|VmPTE):\s+(\d+)", text, re.MULTILINE))) << 10
-    return total
+def _memory() -> int:
+    """Of all processes on the machine. Adding up hundreds of them one by one would take a core."""
+    pattern = r"^(?:AnonPages|Mapped|PageTables|KernelStack):\s+(\d+)"
+    return sum(map(int, re.findall(pattern, Path("/proc/meminfo").read_text(), re.MULTILINE))) << 10
 
 
 def _cpu_seconds() -> float:
@@ -90,11 +75,11 @@ def _measure(job: Job, shows: bool) -> tuple[object, ...]:
     words = [str(_HERE / word) if word.endswith(".py") else word for word in job.words.split()]
     layout = ["--nnodes", str(job.ranks // 8), "--nproc-per-node", "8"]
     command = [sys.executable, "-m", "rankwise", "run", "--dry-run", "--simulated-card", "h100"]
-    began, spent, peak = time.monotonic(), _cpu_seconds(), 0
+    began, spent, idle, peak = time.monotonic(), _cpu_seconds(), _memory(), 0
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen([*command, *layout, *words], stdout=log, stderr=log) as run:
             while run.poll() is None:
-                if (peak := max(peak, _memory(run.pid))) > _MOST_MEMORY:
+                if (peak := max(peak, _memory() - idle)) > _MOST_MEMORY:
                     run.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     run.wait(_SAMPLE_EVERY)

@@ -6,15 +6,41 @@ of references to old objects.
 """
 
 import ctypes
+import enum
+import functools
 import gc
+import logging
+import operator
+import re
 import sys
 import types
+import weakref
+from collections import defaultdict
+from itertools import chain, filterfalse
+
+import torch
+
+from rankwise._launch import fork_server
 
 _CLASSES = range(16, 513, 16)  # the sizes that Python's allocator serves from pools
 _RUN = 24  # blocks in a row, which show that an allocator has come to fresh memory
 _IMMORTAL = 0xFFFFFFFF  # a count of references that Python 3.12 and 3.13 never change
-_CONSTANTS = {str, bytes, int, float, tuple, frozenset, property, types.CodeType}
-_CONSTANTS |= {types.BuiltinFunctionType, types.MethodDescriptorType, types.GetSetDescriptorType}
+_M_ARENA_MAX = -8  # of mallopt. Otherwise each of autograd's threads would get a heap of its own.
+_OWNERS = (type, types.ModuleType, types.FunctionType)  # of namespaces
+# A mutable container is left out: a script may fill one with tensors, and drop it to free them.
+_LASTING = (
+    *(str, bytes, int, float, tuple, frozenset, enum.Enum, re.Pattern, logging.Logger),
+    *(*_OWNERS, types.CodeType, types.BuiltinFunctionType),
+    *(property, classmethod, staticmethod, types.MethodDescriptorType, types.MemberDescriptorType),
+    *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.CellType, weakref.ref, type(functools.cache(id))),
+    *(torch.dtype, torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
+    type(vars(torch.distributed.Work)["wait"]),  # a method of pybind11's
+)
+_MOST_LEVELS = 4  # a function, its code, the names in that, and each name
+_NAMES = operator.attrgetter(
+    "co_consts", "co_names", "co_name", "co_qualname", "co_filename", "co_varnames"
+)
 
 
 def _fill_gaps(allocate: "ctypes._NamedFuncPointer", size: int, step: int) -> None:
@@ -26,27 +52,33 @@ def _fill_gaps(allocate: "ctypes._NamedFuncPointer", size: int, step: int) -> No
 
 
 def _make_immortal() -> None:
-    """Of the objects that are never freed anyway: code, and all that it names."""
+    """Of the objects that are never freed anyway: code, namespaces, and constants."""
     gc.unfreeze()
-    kinds = (types.FunctionType, types.ModuleType, type)
-    pending, seen = [each for each in gc.get_objects() if issubclass(type(each), kinds)], set()
+    level = gc.get_objects()
     gc.freeze()
-    while pending:
-        if id(thing := pending.pop()) in seen:
-            continue
-        seen.add(id(thing))
-        ctypes.c_ssize_t.from_address(id(thing)).value = _IMMORTAL
-        held = gc.get_referents(thing)
-        if type(thing) is types.CodeType:
-            held = [thing.co_consts, thing.co_names]
-        elif issubclass(type(thing), (types.ModuleType, type)):
-            held = [value for each in held if type(each) is dict for value in each.values()]
-        pending += (each for each in held if type(each) in _CONSTANTS)
+    for _ in range(_MOST_LEVELS):
+        by_kind = defaultdict(list)
+        for thing in level:
+            by_kind[type(thing)].append(thing)
+        lasting = [each for kind in by_kind if issubclass(kind, _LASTING) for each in by_kind[kind]]
+        owners = (each for kind in by_kind if issubclass(kind, _OWNERS) for each in by_kind[kind])
+        namespaces = [each for each in gc.get_referents(*owners) if type(each) is dict]
+        for address in map(id, lasting + namespaces):
+            ctypes.c_ssize_t.from_address(address).value = _IMMORTAL
+        # The collector tracks no strings or code, nor a container that has only such things.
+        held = chain(
+            gc.get_referents(*level), *by_kind[dict], *map(_NAMES, by_kind[types.CodeType])
+        )
+        untracked = list(filterfalse(gc.is_tracked, held))
+        level = list(dict(zip(map(id, untracked), untracked, strict=True)).values())
 
 
 def settle_pages() -> None:
+    fork_server.gathers_at = 1
     if sys.version_info[:2] in ((3, 12), (3, 13)) and "t" not in sys.abiflags:  # by their layout
         _make_immortal()
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    ctypes.CDLL(None).malloc_trim(0)
     for size in _CLASSES:
         _fill_gaps(ctypes.pythonapi["PyObject_Malloc"], size, size)
     for size in (4088, 1016, 248, *range(120, 23, -16)):

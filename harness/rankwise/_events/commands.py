@@ -11,6 +11,8 @@ from rankwise._events.injection import PlannedFault
 from rankwise._events.layout import NodeEntrance, NodeLayout
 from rankwise._events.wire import Record
 
+LOCAL_RANK = "${local_rank}"  # torchrun replaces this in a script's arguments
+
 
 def _environment() -> dict[str, str]:
     """`dict(os.environ)`, in a fifth of the time."""

@@ -23,8 +23,9 @@ from rankwise._launch import tree
 Request = dict[str, Any]
 Spawned = tuple[Request, list[int]]
 
-# After this many forks, small pages have cost about as much as `tree.gather_pages` will.
-_MANY_FORKS = 17
+# After this many forks, small pages have cost about as much as `tree.gather_pages` will. The
+# earlier forks keep the small pages alive, so a template that expects hundreds gathers at once.
+gathers_at = 17
 
 
 class ForkServer:
@@ -110,7 +111,7 @@ class ForkServer:
             stream.flush()
         tree.flush_c_streams()
         self._forks += 1
-        if self._forks == _MANY_FORKS:
+        if self._forks == gathers_at:
             tree.gather_pages()
         # Held back so that a signal for the new child never meets the fork server's handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handlers)

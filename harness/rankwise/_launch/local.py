@@ -44,7 +44,7 @@ class LocalLauncher:
         self._shared = shared
         self._generation = 0
         self._forks = not fresh
-        self._preloads = True
+        self._preloads = recipe.uses_roots
         self._single_use = False  # what a template that is still importing will probably be
         # Where no template has shown what the imports read, any change counts.
         self._variables: set[str] = {EVERY_VARIABLE, NODE} if fresh else set()

@@ -25,6 +25,7 @@ class Recipe(wire.Record):
     serve: Call  # the rank's main loop
     defaults: Mapping[str, str]  # variables for the imports, unless the user has set them
     ranks_per_node: int | None = None  # on simulated nodes, where imports can count its devices
+    uses_roots: bool = True  # a root makes later templates quick, but holds another copy of torch
 
     def same_base(self, other: "Recipe") -> bool:
         return (self.base, self.serve, self.defaults) == (other.base, other.serve, other.defaults)

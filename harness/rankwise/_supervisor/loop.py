@@ -43,6 +43,7 @@ _GRACE_PROBE_EVERY = 0.025
 _SETTLE = 1.0  # how long a fault waits for the other ranks to come to a stand
 _SETTLE_PROBE_EVERY = 0.003
 _STREAM_EVERY = 0.05
+_GATHER = 0.005  # how long the news of a large world may pile up, for each unit of its pace
 _MOST_EVENTS = 2000  # beyond which a failed test's further problems are dropped
 
 
@@ -77,7 +78,7 @@ class Loop:
         self._trouble = grace.Trouble(expectation)
         self._unheeded = False  # something may have gone wrong while nobody awaited the verdict
         self._probes = Probes(processes)
-        self._excused = 0.0
+        self._excused = self._relay_at = 0.0
         self._may_release = False
         self._restart_clock()
         if expectation.launched:
@@ -167,11 +168,12 @@ class Loop:
 
     def _relay(self) -> float:
         """Show the new output, if it is shown as it comes. Returns when to look again."""
-        if self._observer.streams:
+        if not self._observer.streams:
+            return math.inf
+        if (now := self._poller.now()) >= self._relay_at:
             self._observer.relay(self._logs, whole_lines=True)
-        return (
-            self._poller.now() + _STREAM_EVERY * self._pace if self._observer.streams else math.inf
-        )
+            self._relay_at = now + _STREAM_EVERY * self._pace
+        return self._relay_at
 
     def _follow(self, done: Callable[[], bool]) -> None:
         while not (done() or self._over):
@@ -236,14 +238,20 @@ class Loop:
         processes = [self._processes[rank] for rank in self._alive]
         channels = [process.channel for process in processes if not process.channel.ended]
         self._collect(self._poller.wait([*channels, *(p.handle for p in processes)], until))
+        if self._pace > 1:  # or each of hundreds of ranks would make us look at all the others
+            self._poller.wait([], min(until, self._poller.now() + _GATHER * self._pace))
 
     def _collect(self, ready: Collection[int] | None) -> None:
+        snapshots = []
         for rank in sorted(self._alive):
             channel, handle = self._processes[rank].channel, self._processes[rank].handle
             ended = (ready is None or handle.fileno() in ready) and handle.poll()
             if ended or ready is None or channel.fileno() in ready:
                 for record in channel.drain(to_the_end=ended or ready is None):
-                    self._take(record)
+                    if isinstance(record, Snapshot):
+                        snapshots.append(record)
+                    else:
+                        self._take(record)
             if ended:
                 self._alive.remove(rank)
                 self._probes.unanswered.discard(rank)
@@ -251,12 +259,13 @@ class Loop:
                 log, signalled = self._logs[rank], rank in self._signalled
                 process, now = self._processes[rank], self._poller.now()
                 self._take(exits.record(process, log, self._operations, signalled, now))
+        if snapshots:
+            self._operations.read()  # once for all of them, as that looks at every rank
+        for snapshot in snapshots:
+            self._probes.take(self._operations.world.explain(snapshot))
 
     def _take(self, record: Record) -> None:
-        if isinstance(record, Snapshot):
-            self._operations.read()
-            self._probes.take(self._operations.world.explain(record))
-        elif isinstance(record, Started):
+        if isinstance(record, Started):
             self._starting.discard(record.rank)
             if not self._starting:
                 self._restart_clock()

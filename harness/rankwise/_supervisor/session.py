@@ -132,7 +132,7 @@ class Session:
 
     def roots(self, settings: Settings) -> list[tuple[Recipe, Context]]:
         """What the templates that hold torch for most tests are made from."""
-        if settings.start_method != "fork":
+        if settings.start_method != "fork" or settings.dry_run:
             return []
         context = self._processes().keeper.with_short_tmpdir(Context.capture())
         recipe = self._recipe(Call(""), settings.device, settings)
@@ -188,7 +188,8 @@ class Session:
         if settings.dry_run:
             base = (*base, Call("rankwise._dry_run.in_rank:prepare"))
         load = Call(f"{_MAIN}:load", {"module": module, "device": accelerator})
-        return Recipe(base, load, Call(f"{_MAIN}:serve"), environment.for_imports(accelerator))
+        serve, defaults = Call(f"{_MAIN}:serve"), environment.for_imports(accelerator)
+        return Recipe(base, load, serve, defaults, uses_roots=not settings.dry_run)
 
     def _launcher(self, plan: Plan, afterwards: contextlib.ExitStack) -> Launcher:
         if child.loading:

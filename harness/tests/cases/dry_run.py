@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import rankwise
+from rankwise import _simulator
 
 LARGE = 1 << 28  # floats, which make 1 GiB
 
@@ -169,6 +170,20 @@ def test_one_rank_skips_a_collective(world):
     for step in steps(world.device):
         if (world.rank, step) != (3, 2):
             dist.all_reduce(torch.ones(LARGE, device=world.device))
+
+
+@pytest.mark.ranks(3)
+def test_each_part_of_a_list_has_its_own_truth(world):
+    """passed"""
+    rank, sizes = world.rank, (1, 2, 3, 1 << 20)
+    parts = [torch.full([size], rank + 1.0, device=world.device) for size in sizes]
+    dist.reduce_scatter(total := torch.empty_like(parts[rank]), parts[:3])
+    assert total.tolist() == [6] * sizes[rank] and _simulator.has_true_values(total)
+    gathered = [torch.empty_like(parts[each]) for each in (0, 1, 3)]
+    dist.all_gather(gathered, [parts[0], parts[1] * parts[3].mean(), parts[3]][rank])
+    torch.cuda.synchronize()
+    assert list(map(_simulator.has_true_values, gathered)) == [True, False, False]
+    assert gathered[0].item() == 1
 
 
 @pytest.mark.ranks(3)

@@ -4,6 +4,7 @@ An accelerator may run a rank's collectives one at a time, so they are replayed 
 blocked. If the replay gets stuck on collectives that everybody has issued, a cluster can too.
 """
 
+import functools
 from collections import Counter, deque
 from collections.abc import Iterator
 
@@ -77,12 +78,13 @@ class GroupOrder:
             del self._queues[lane], self._latest[lane]
 
     def _cycle(self) -> list[Lane]:
+        behind = functools.cache(self._behind)  # every member of a collective asks the same
         for start, queue in self._queues.items():
             path: list[Lane] = []
             lane = start if queue else None
             while lane is not None and lane not in path:
                 path.append(lane)
-                lane = self._behind(self._queues[lane][0])
+                lane = behind(self._queues[lane][0])
             if lane is not None:
                 return path[path.index(lane) :]
         return []

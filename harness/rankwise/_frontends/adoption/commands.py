@@ -19,8 +19,8 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from rankwise import _hardware, _patches, _settings
+from rankwise._events.commands import LOCAL_RANK
 from rankwise._frontends.launchers import elastic
-from rankwise._frontends.launchers.script_job import LOCAL_RANK
 from rankwise._settings import UsageError
 from rankwise._supervisor import session
 

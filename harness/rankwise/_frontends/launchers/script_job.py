@@ -14,12 +14,11 @@ import time
 import types
 from typing import Any
 
-from rankwise._events.commands import Call
+from rankwise._events.commands import LOCAL_RANK, Call
 from rankwise._launch import shared_log
 from rankwise._rank import exiting, frames
 from rankwise._rank import member as members
 
-LOCAL_RANK = "${local_rank}"  # torchrun replaces this in a script's arguments
 _LINE_PATIENCE = 0.05  # seconds that a rank waits for another to finish its line
 
 

@@ -42,6 +42,7 @@ _RULES: dict[str, Purpose] = {
     r"^optim/.*:_init_group": (OPTIMIZER, ""),
     r"^optim/": (TEMPORARIES, "of the optimizer's step"),
 }
+_PATTERNS = list(map(re.compile, _RULES))  # once, and not in every fork
 _COLLECTIVE = re.compile(r"^distributed/(distributed_c10d|_functional_coll|tensor/_redistribute)")
 _WRAPPERS = re.compile(r"(^module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)")
 
@@ -59,7 +60,7 @@ def _torch_frames(stack: int) -> list[str]:
 
 @functools.cache
 def _first_rule(frame: str) -> int:
-    return next((n for n, rule in enumerate(_RULES) if re.search(rule, frame)), len(_RULES))
+    return next((n for n, rule in enumerate(_PATTERNS) if rule.search(frame)), len(_RULES))
 
 
 def _by_stack(stack: int, in_module: bool) -> Purpose | None:

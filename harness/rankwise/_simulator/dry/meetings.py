@@ -5,7 +5,6 @@ only with its members, and a rank that waits takes no CPU.
 """
 
 import contextlib
-import fcntl
 import os
 import select
 import threading
@@ -85,27 +84,30 @@ class Meeting:
     ) -> None:
         """The meeting ends only if all give the same `mark`, which is not 0."""
         self.write(data, offset)
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        try:
-            os.pwrite(self._file, bytes([truth]), self._truths + self._seat)
-            os.pwrite(self._file, array("q", [mark]), 1 + _MARK * self._seat)
-            marks = self.marks()
-        finally:
-            fcntl.flock(self._file, fcntl.LOCK_UN)
-        if 0 in marks:
+        os.pwrite(self._file, array("q", [mark]), 1 + _MARK * self._seat)
+        os.pwrite(self._file, bytes([1 + truth]), self._truths + self._seat)
+        if 0 in (truths := self._present()):
             return
-        os.unlink(self._path)
-        if marks.count(mark) == len(marks):
-            worst = max(os.pread(self._file, len(marks), self._truths))
-            if combine and worst != Truth.ABSENT:
+        try:
+            os.unlink(self._path)
+        except FileNotFoundError:  # two came at once. A lock would make hundreds queue up instead.
+            return
+        if self.marks().count(mark) == len(truths):
+            if combine and max(truths) != 1 + Truth.ABSENT:
                 combine(self)
-            os.pwrite(self._file, bytes([1 + worst]), 0)
+            os.pwrite(self._file, bytes([max(truths)]), 0)
         for member in self.parties:
             if member != self._bell.member:
                 ring(self._bell.channel, member)
 
-    def marks(self) -> "array[int]":
-        return array("q", os.pread(self._file, self._truths - 1, 1).ljust(self._truths - 1, b"\0"))
+    def _present(self) -> bytes:
+        """For each seat its truth plus one, which a party writes last, or else zero."""
+        return os.pread(self._file, len(self.parties), self._truths).ljust(len(self.parties), b"\0")
+
+    def marks(self) -> list[int]:
+        present = self._present()
+        marks = array("q", os.pread(self._file, self._truths - 1, 1))
+        return [mark if has_come else 0 for mark, has_come in zip(marks, present, strict=True)]
 
     def outcome(self) -> Truth | None:
         """The worst truth of any part, once the meeting is over."""

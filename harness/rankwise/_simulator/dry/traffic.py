@@ -5,7 +5,7 @@ from the sender to the receiver.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rankwise._simulator.collectives.steps import Step
 
@@ -16,7 +16,7 @@ sent: Counter[tuple[tuple[int, ...], bool]] = Counter()
 
 def _sends(step: Step, member: int, members: int) -> list[tuple[int, float]]:
     """To which members this one sends how many parts."""
-    following, others = (member + 1) % members, [m for m in range(members) if m != member]
+    following, others = (member + 1) % members, (m for m in range(members) if m != member)
     match step.name:
         case "all_reduce":
             return [(following, 2 * (members - 1) / members)]
@@ -31,11 +31,14 @@ def _sends(step: Step, member: int, members: int) -> list[tuple[int, float]]:
         case "all_to_all":
             return [(each, 1) for each in others]
         case "scatter":
-            return [(each, 1) for each in others if member == step.root]
+            return [(each, 1) for each in others] if member == step.root else []
     return []
 
 
-def count(ranks: Sequence[int], member: int, step: Step) -> None:
-    node = ranks[member] // ranks_per_node
-    for peer, parts in _sends(step, member, len(ranks)):
-        sent[tuple(ranks), ranks[peer] // ranks_per_node != node] += round(parts * step.volume)
+def count(ranks: Sequence[int], member: int, steps: Iterable[Step]) -> None:
+    node, leaving = ranks[member] // ranks_per_node, Counter[bool]()
+    for step in steps:
+        for peer, parts in _sends(step, member, len(ranks)):
+            leaving[ranks[peer] // ranks_per_node != node] += round(parts * step.volume)
+    for leaves, size in leaving.items():
+        sent[tuple(ranks), leaves] += size

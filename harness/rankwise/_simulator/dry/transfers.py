@@ -4,6 +4,7 @@ import functools
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 
@@ -65,15 +66,22 @@ class Transfer(Step):
         data = NOTHING if truth == Truth.ABSENT else self.source
         return truth, self.reducer.operand(data, self.members) if self.reducer else data
 
-    def attend(self, meeting: Meeting) -> None:
-        is_only_giver = self.name in ("broadcast", "scatter", "send")
-        offset = 0 if is_only_giver else self.member * self.given.size
-        meeting.attend(self.mark, *self.offer(), offset, self._reduce if self.reducer else None)
+    @property
+    def offset(self) -> int:
+        """Where this member's bytes go among those of all."""
+        return 0 if self.name in ("broadcast", "scatter", "send") else self.member * self.given.size
 
-    def _reduce(self, meeting: Meeting) -> None:
+    def attend(self, meeting: Meeting) -> None:
+        meeting.attend(self.mark, *self.offer(), self.offset, self.reduce)
+
+    def reduce(self, meeting: Meeting, start: int = 0) -> None:
         if self.reducer and (size := self.given.size):
-            parts = [bytearray(meeting.read(size, each * size)) for each in range(self.members)]
-            meeting.write(self.reducer.result(parts), 0)
+            offsets = range(start, start + self.members * size, size)
+            parts = [bytearray(meeting.read(size, offset)) for offset in offsets]
+            meeting.write(self.reducer.result(parts), start)
+
+    def leave(self, meeting: Meeting) -> None:
+        self.take(cast(Truth, meeting.outcome()), meeting.read)
 
     def take(self, truth: Truth, read: Callable[[int, int], bytes]) -> None:
         """`read` takes a size and an offset in all that was given, or in its reduction."""

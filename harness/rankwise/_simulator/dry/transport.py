@@ -1,5 +1,6 @@
 """NCCL's communicators in a dry run. They hold streams and the host as in any simulated run."""
 
+import itertools
 import os
 import struct
 import uuid
@@ -18,8 +19,8 @@ from rankwise._simulator.cuda_driver import communicators, nccl
 from rankwise._simulator.cuda_driver.communicators import NCCL, NcclCommunicator, NcclRefusal
 from rankwise._simulator.dry import meetings, traffic, transfers
 from rankwise._simulator.dry.meetings import Bell, Meeting
+from rankwise._simulator.dry.series import Series
 from rankwise._simulator.dry.transfers import Transfer
-from rankwise._simulator.dry.values import Truth
 
 __tracebackhide__ = True
 
@@ -48,8 +49,7 @@ class DryTransport(CommunicatorQueue):
         return replace(operation, lacks=tuple(self.ranks[each] for each in meeting.lacking()))
 
     def submit(self, batch: Batch, stream: int) -> None:
-        for step, _ in batch.steps:
-            traffic.count(self.ranks, self.member, step)
+        traffic.count(self.ranks, self.member, (step for step, _ in batch.steps))
         super().submit(batch, stream)
 
     def _connect_paths(self, batch: Batch) -> None:
@@ -100,10 +100,13 @@ class DryTransport(CommunicatorQueue):
             _require_equal(recv, send.volume, steps[0][1], self.ranks)
             truth, data = send.offer()
             recv.take(truth, lambda size, _, data=data: bytes(data))  # type: ignore[misc]
-        met = []
-        for step, operation in steps:
-            if not any(step is each for each in own):
-                self._counts[ends := self._ends(step)] += 1
+        met: list[tuple[Transfer | Series, Operation, Meeting]] = []
+        others = [each for each in steps if not any(each[0] is step for step in own)]
+        for _, run in itertools.groupby(others, lambda each: id(each[1])):
+            parts, (operation, *_) = zip(*run, strict=True)
+            for step in [Series(parts)] if Series.suits(parts) else parts:
+                ends = self._ends(step) if isinstance(step, Transfer) else ()
+                self._counts[ends] += 1
                 name = f"{self.name}.{ends}{self._counts[ends]}"
                 step.attend(meeting := Meeting(name, ends or range(len(self.ranks)), self._bell))
                 met.append((step, operation, meeting))
@@ -115,7 +118,9 @@ class DryTransport(CommunicatorQueue):
             while pending and pending[-1][2].outcome() is not None:
                 pending.pop()
             for step, operation, meeting in pending[-1:]:
-                if step.kind != "collective" and 0 not in (marks := meeting.marks()):
+                if isinstance(step, Series) or step.kind == "collective":
+                    break
+                if 0 not in (marks := meeting.marks()):
                     _require_equal(step, sum(marks) - step.mark - 1, operation, self.ranks)
             return not pending
 
@@ -127,7 +132,7 @@ class DryTransport(CommunicatorQueue):
 
         self._bell.wait(is_over, show)
         for step, _, meeting in met:
-            step.take(cast(Truth, meeting.outcome()), meeting.read)
+            step.leave(meeting)
 
 
 def _require_equal(step: Transfer, theirs: int, operation: Operation, ranks: Sequence[int]) -> None:

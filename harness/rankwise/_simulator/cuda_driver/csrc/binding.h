@@ -85,6 +85,12 @@ inline void* function_named(const std::string& name) {
   return served[name] = rankwise_stubs[lacking.size() - 1];
 }
 
+// For its log, torch's TCPStore asks DNS for the name of each peer, even of one on loopback. Hundreds
+// of ranks would wait for those answers one after another.
+inline int name_by_number(const sockaddr* address, socklen_t size, char* host, socklen_t host_size, char* port, socklen_t port_size, int flags) {
+  return getnameinfo(address, size, host, host_size, port, port_size, flags & NI_NAMEREQD ? flags : flags | NI_NUMERICHOST);
+}
+
 class LoadedLibrary {
  public:
   explicit LoadedLibrary(const dl_phdr_info& info) : info_(info) {
@@ -101,8 +107,12 @@ class LoadedLibrary {
                              std::span(table<Elf64_Rela>(DT_JMPREL), entries_[DT_PLTRELSZ] / sizeof(Elf64_Rela))}) {
       for (const Elf64_Rela& relocation : relocations) {
         const Elf64_Sym& symbol = table<Elf64_Sym>(DT_SYMTAB)[ELF64_R_SYM(relocation.r_info)];
-        if (symbol.st_shndx != SHN_UNDEF || !needs_a_device(name_of(symbol))) continue;
-        overwrite(at<void*>(relocation.r_offset), function_named(name_of(symbol)));
+        if (symbol.st_shndx != SHN_UNDEF) continue;
+        if (needs_a_device(name_of(symbol))) {
+          overwrite(at<void*>(relocation.r_offset), function_named(name_of(symbol)));
+        } else if (std::string_view(name_of(symbol)) == "getnameinfo" && is_named("libtorch_cpu")) {
+          overwrite(at<void*>(relocation.r_offset), reinterpret_cast<void*>(name_by_number));
+        }
       }
     }
   }

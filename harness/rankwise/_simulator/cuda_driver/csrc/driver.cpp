@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <execinfo.h>
 #include <link.h>
+#include <netdb.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <span>
