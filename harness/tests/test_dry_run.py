@@ -118,6 +118,13 @@ def test_rank_0_brings_every_stage_with_it(tmp_path):
 
 
 @needs_cuda
+def test_rank_0_alone_makes_a_group_of_over_128(tmp_path):
+    options = ["--dry-run-ranks=0", "--nnodes=17", "--nproc-per-node=8", "--timeout=300"]
+    code, output = dry_run(tmp_path, *options, JOBS / "small.py")
+    assert (code, "Stopped after 3 optimizer steps on rank 0." in output) == (0, True), output
+
+
+@needs_cuda
 @pytest.mark.soak
 def test_a_last_stage_that_does_not_fit(tmp_path):
     code, output = dry_run(tmp_path, *_PIPELINE)

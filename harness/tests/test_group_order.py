@@ -40,3 +40,14 @@ def test_a_member_that_never_comes_hides_nothing(monkeypatch, later):
     for count in range(later):
         issue(log, 0, 3 + count, "a", 3, number=2 + count)
     assert blamed(log) == [(1,)]
+
+
+def test_among_many_ranks_the_table_has_a_row_for_each_kind_of_call():
+    log = WorldLog(40)
+    for rank in range(40):
+        name = "broadcast" if rank == 17 else "barrier"
+        signature = Signature("collective", name, "a", tuple(range(40)), "gloo")
+        log.read([(0.0, rank, m, 1, 1, 0, signature) for m in (Moment.ISSUE, Moment.ACCEPT)])
+    (found,) = log.conclude(False).findings
+    rows = [line.split("  ")[0] for line in found.table.splitlines()]
+    assert rows == ["rank", "0-16, 18-39", "17"]

@@ -12,6 +12,7 @@ from rankwise._events.wire import Record
 from rankwise._oplog.operation_log import UNCHECKED
 
 _MOST_CAUSES = 12
+_MOST_NODES = 8  # that are listed one by one
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
@@ -29,6 +30,11 @@ def _shown(cause: Cause) -> str:
 
 def _nodes(layout: NodeLayout) -> str:
     nodes, kind = range(layout.nodes), "Hosts" if layout.hosts else "Simulated nodes"
+    if len(nodes) > _MOST_NODES and not layout.hosts:
+        first, last = (
+            f"{layout.name_of(n)} has {words.ranks(layout.ranks_of(n))}" for n in (0, nodes[-1])
+        )
+        return f"{kind}: {first}, and so on, until {last}"
     each = (f"{layout.name_of(n)} has {words.ranks(layout.ranks_of(n))}" for n in nodes)
     return textwrap.fill(f"{kind}: {'; '.join(each)}", 100, subsequent_indent="    ")
 

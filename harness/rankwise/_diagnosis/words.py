@@ -49,5 +49,6 @@ def first_line(text: str, limit: int = 300) -> str:
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first row is the header. Columns that are empty beneath it are left out."""
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns]
+    widths = (max(map(len, column)) for column in columns)
+    padded = [[cell.ljust(n) for cell in column] for column, n in zip(columns, widths, strict=True)]
     return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))

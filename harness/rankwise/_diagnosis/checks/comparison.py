@@ -22,6 +22,7 @@ Calls = Sequence[LoggedCall]
 # These mix the ranks' data. A barrier or a broadcast may well be called from two branches.
 _COMBINING = ("all_reduce", "reduce", "reduce_scatter", "all_gather", "gather")
 _FROM_ROOT = ("broadcast", "scatter")
+_MOST_LISTED = 16  # ranks in a table, one by one
 
 
 class Difference(NamedTuple):
@@ -277,17 +278,22 @@ def hazards(match: Match) -> Iterator[Difference]:
 
 
 def table(calls: Calls, absent: Sequence[int] = ()) -> str:
-    rows = {rank: [(str(rank), "(no call)", "", "", "", "", "")] for rank in absent}
+    rows = {rank: [("(no call)", "", "", "", "", "")] for rank in absent}
     for call in calls:
         signature, site = call.signature, call.signature.site
         via = f"{site.via}()" if site.via and not site.direct else ""
         place = " < ".join(filter(None, (via, site.line, *site.callers[:3])))
         group = f"{signature.group} [{words.numbers(signature.ranks)}]"
         given = signature.tensors or (str(list(signature.members)) if signature.members else "")
-        row = str(call.rank), str(call), group, given, signature.reduction, site.thread, place
+        row = str(call), group, given, signature.reduction, site.thread, place
         rows.setdefault(call.rank, []).append(row)
     header = "rank", "call", "group", "with", "op", "thread", "at"
-    return words.table([header, *(row for rank in sorted(rows) for row in rows[rank])])
+    # Among many ranks, those that did the same share their rows, or the odd one would be lost.
+    alike: dict[object, list[int]] = {}
+    for rank in sorted(rows):
+        alike.setdefault(tuple(rows[rank]) if len(rows) > _MOST_LISTED else rank, []).append(rank)
+    lines = ((words.numbers(ranks), *row) for ranks in alike.values() for row in rows[ranks[0]])
+    return words.table([header, *lines])
 
 
 def finding(difference: Difference, match: Match) -> CheckFinding:

@@ -42,13 +42,13 @@ class Roll:
     """A file with each rank's state."""
 
     def __init__(self, rank: int, size: int, chosen: Iterable[int]) -> None:
-        self._rank, self._size, self._chosen = rank, size, {0, *chosen}  # 0 keeps the store
+        self._rank, self.size, self._chosen = rank, size, {0, *chosen}  # 0 keeps the store
 
     @contextlib.contextmanager
     def _states(self) -> Iterator[bytearray]:
         with open(os.open(f"{meetings.folder}/roll", os.O_RDWR | os.O_CREAT), "r+b", 0) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            first = bytes(rank in self._chosen for rank in range(self._size))
+            first = bytes(rank in self._chosen for rank in range(self.size))
             yield (states := bytearray(file.read() or first))
             os.pwrite(file.fileno(), states, 0)
 
@@ -76,7 +76,7 @@ class Roll:
     def leave(self) -> None:
         with self._states() as states:
             states[self._rank] = _DONE
-        for rank in range(self._size) if _AWAKE not in states else ():
+        for rank in range(self.size) if _AWAKE not in states else ():
             meetings.ring(_CHANNEL, rank)
 
     def listen(self, moment: str, operation: Operation) -> None:
@@ -84,7 +84,7 @@ class Roll:
         if operation.kind == "join" and moment == "issue":
             _newest[:] = members
         if moment == "wait" and operation.kind == "outside":  # any rank may be the one to set a key
-            self.wake(range(self._size))
+            self.wake(range(self.size))
         if self._rank not in members:
             return
         if moment == "wait" and operation.kind == "join":  # gloo connects all its members
@@ -183,6 +183,8 @@ def begin(roll: Roll) -> None:
     _roll, communicators.kind = roll, SampledCommunicator
     operation_log.listeners.append(roll.listen)
     _patches.wrap("torch._C._distributed_c10d:ProcessGroup.split_group", _noting_members)
+    # For a group of over 128, torch would wait for ids from several members, who are asleep.
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(roll.size)
     # Rank 0 keeps the store, and would wait until every rank has connected.
     _patches.wrap(
         "torch.distributed.rendezvous:TCPStore",
