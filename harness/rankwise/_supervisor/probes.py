@@ -13,6 +13,7 @@ from rankwise._launch.process import Process
 
 _numbers = itertools.count(1)  # shared, as an answer can outlast the test that asked for it
 _IDLE = 0.05  # share of a CPU below which a rank only keeps its timers and answers our probes
+_BUSY = 0.5  # share of a CPU above which hundreds of ranks, each with very little, are computing
 _PATIENCE = 10  # how many times longer ranks may keep a peer waiting if they are computing
 
 
@@ -85,8 +86,9 @@ class Pulse:
         A rank that computes while the others wait may be evaluating a model, or spinning for ever.
         """
         before, self._spent = self._spent, self._cpu_seconds()
-        most = max(after - earlier for earlier, after in zip(before, self._spent, strict=True))
-        computing, self._taken_at = most > _IDLE * (now - self._taken_at), now
+        used = [after - earlier for earlier, after in zip(before, self._spent, strict=True)]
+        period, self._taken_at = now - self._taken_at, now
+        computing = max(used) > _IDLE * period or sum(used) > _BUSY * period
         if calls != self._calls:
             self._calls, self._moved_at, self._silent_for = calls, now, 0
             return False
