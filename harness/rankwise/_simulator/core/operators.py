@@ -138,7 +138,7 @@ def traits(device_type: str) -> str:
     """The table that csrc/traits.h reads."""
     rules = {name: rule for rule, names in _MIXING.items() for name in names.split()}
     flags = _FLAGS | _CUDA_FLAGS if device_type == "cuda" else _FLAGS
-    if device_type == "cuda" and torch.__version__ >= (2, 12):
+    if device_type == "cuda" and torch.__version__ >= "2.12":
         flags = flags | {"narrow_state": "_fused_adam_ _fused_adamw_"}
     flagged = {flag: set(names.split()) for flag, names in flags.items()}
     lines = []
