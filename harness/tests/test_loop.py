@@ -6,6 +6,7 @@ import math
 import signal
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +24,7 @@ from rankwise._supervisor.log_reader import LogReader
 from rankwise._supervisor.logs import RankLog
 from rankwise._supervisor.loop import Limits, Loop
 from rankwise._supervisor.observer import Observer
+from rankwise._supervisor.probes import Pulse
 
 PAIR = Group("0", (0, 1))
 
@@ -277,3 +279,12 @@ def test_sigterm_ends_the_wait_at_once(scene):
     assert "SIGTERM" in scene.play()
     assert scene.decided < 3.5
     assert scene.clock.heeded
+
+
+@pytest.mark.parametrize(("each", "is_stuck"), [(0.4, False), (0.01, True)])
+def test_hundreds_of_ranks_that_share_the_cpus_are_not_stuck(each, is_stuck):
+    news = {"cpu": 0}
+    ranks = [SimpleNamespace(handle=SimpleNamespace(pid=0, news=news))] * 128
+    pulse = Pulse(ranks, period=30, now=0)
+    news["cpu"] = each
+    assert pulse.is_stuck(30, {}, awaited=False) == is_stuck

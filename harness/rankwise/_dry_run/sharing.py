@@ -14,7 +14,6 @@ import operator
 import re
 import sys
 import types
-import weakref
 from collections import defaultdict
 from itertools import chain, filterfalse
 
@@ -33,7 +32,7 @@ _LASTING = (
     *(*_OWNERS, types.CodeType, types.BuiltinFunctionType),
     *(property, classmethod, staticmethod, types.MethodDescriptorType, types.MemberDescriptorType),
     *(types.GetSetDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(types.CellType, weakref.ref, type(functools.cache(id))),
+    *(types.CellType, type(functools.cache(id))),
     *(torch.dtype, torch._ops.OperatorBase, torch._ops.OpOverloadPacket),
     type(vars(torch.distributed.Work)["wait"]),  # a method of pybind11's
 )

@@ -26,9 +26,11 @@ _IN_SHELL = re.compile(
     r"(?:(?:[\w./-]*/)?(?:torchrun|python[\d.]*(?: -u)? -m torch\.distributed\.run)(?=\s)"
     r"|(?=(?:[\w./-]*/)?(deepspeed|accelerate launch)\s))"  # these stay, as rankwise's script
 )
-# In a script, outside comments. The group is there if no search of PATH leads to the launcher.
+# The same in a script, outside comments. The first group is there if PATH does not lead to it.
 _IN_SCRIPT = re.compile(
-    r"^[^#\n]*?(?:(/|-m )|^|[\s;&|(])"
+    r"^(?:[^#\n]*[;&|(])?[ \t]*"
+    r"""(?:(?:\w+=(?:"[^"\n]*"|'[^'\n]*'|[^\s"'])*|exec|env|time|nohup|if|then|else|do)[ \t]+)*"""
+    r"([^\s#=]*/|[^\s#=]+(?: -u)? -m )?"
     r"(torchrun|deepspeed|accelerate launch|(?<=-m )torch\.distributed\.run)(?=\s)",
     re.MULTILINE,
 )
