@@ -21,7 +21,7 @@ def _room(step: Transfer) -> int:
     return step.members + parts * step.volume
 
 
-class Series:
+class TransferSeries:
     """Each step has a stretch of the meeting's data: a truth for each member, and then bytes."""
 
     def __init__(self, steps: Sequence[Transfer]) -> None:

@@ -19,7 +19,7 @@ from rankwise._simulator.cuda_driver import communicators, nccl
 from rankwise._simulator.cuda_driver.communicators import NCCL, NcclCommunicator, NcclRefusal
 from rankwise._simulator.dry import meetings, traffic, transfers
 from rankwise._simulator.dry.meetings import Bell, Meeting
-from rankwise._simulator.dry.series import Series
+from rankwise._simulator.dry.series import TransferSeries
 from rankwise._simulator.dry.transfers import Transfer
 
 __tracebackhide__ = True
@@ -100,11 +100,11 @@ class DryTransport(CommunicatorQueue):
             _require_equal(recv, send.volume, steps[0][1], self.ranks)
             truth, data = send.offer()
             recv.take(truth, lambda size, _, data=data: bytes(data))  # type: ignore[misc]
-        met: list[tuple[Transfer | Series, Operation, Meeting]] = []
+        met: list[tuple[Transfer | TransferSeries, Operation, Meeting]] = []
         others = [each for each in steps if not any(each[0] is step for step in own)]
         for _, run in itertools.groupby(others, lambda each: id(each[1])):
             parts, (operation, *_) = zip(*run, strict=True)
-            for step in [Series(parts)] if Series.suits(parts) else parts:
+            for step in [TransferSeries(parts)] if TransferSeries.suits(parts) else parts:
                 ends = self._ends(step) if isinstance(step, Transfer) else ()
                 self._counts[ends] += 1
                 name = f"{self.name}.{ends}{self._counts[ends]}"
@@ -118,7 +118,7 @@ class DryTransport(CommunicatorQueue):
             while pending and pending[-1][2].outcome() is not None:
                 pending.pop()
             for step, operation, meeting in pending[-1:]:
-                if isinstance(step, Series) or step.kind == "collective":
+                if isinstance(step, TransferSeries) or step.kind == "collective":
                     break
                 if 0 not in (marks := meeting.marks()):
                     _require_equal(step, sum(marks) - step.mark - 1, operation, self.ranks)
