@@ -6,6 +6,7 @@ The devices are simulated, but the simulator is kept from saying what it waits f
 import contextlib
 import threading
 import time
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -27,12 +28,20 @@ def start(world):
     from rankwise._rank.tracing import device_waits, streams
     from rankwise._simulator.collectives import communicator, meeting, probing
 
+    def hide_thread(*_, **__):
+        """Only until it ends, since a thread of the test may then get its number."""
+        if not vars(own):
+            operation_log.pollers.add(number := threading.get_ident())
+            own.life = threading.Event()
+            weakref.finalize(own.life, operation_log.pollers.discard, number)
+
+    own = threading.local()
     device_waits.are_real = lambda: True
     snapshot.on_cpu = lambda simulated: False
     threads.effort = lambda *idle: None  # the driver spins
     operation_log.blocked_natively = {}.get
     probing.blocked = lambda: contextlib.nullcontext(lambda operation: None)
-    probing.show_worker = lambda *_, **__: operation_log.pollers.add(threading.get_ident())
+    probing.show_worker = hide_thread
     _simulator.settle = lambda: None
     # Cards that share memory get no news of a peer's end.
     communicator.peer_gone = meeting.peer_gone = lambda *_: time.sleep(600)
