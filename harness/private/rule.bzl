@@ -5,7 +5,7 @@ load("@rankwise_python//:facts.bzl", "BAZEL_MAJOR", "PYTHONS")
 load("//toolchains:hardware.bzl", "DEFAULT_BUILD", "HARDWARE", "MACHINE_VARIABLES")
 load("//toolchains:requirements.bzl", "RequirementsInfo")
 load("//toolchains:runtime.bzl", "RuntimeInfo")
-load("//toolchains:transition.bzl", "to_hardware", "to_runtime")
+load("//toolchains:transition.bzl", "build_of", "to_hardware", "to_runtime")
 load(":launcher.bzl", "LAUNCHER_ATTRS", "import_roots", "quote", "write_launcher", "write_script")
 load(":py_info.bzl", "python_library")
 
@@ -52,9 +52,11 @@ def _rerun_command(ctx):
             words += ["--build_tag_filters=", "--test_tag_filters="]
         if ctx.attr.simulated:
             words.append("--{}".format(Label("//toolchains:simulate")))
+        if ctx.attr.dry_run:
+            words.append("--{}".format(Label("//toolchains:dry_run")))
     else:
-        words = ["./bazelw", "test", label, "--config=" + ctx.attr.hardware]
-        if ctx.attr.simulated:
+        words = ["./bazelw", "test", label, "--config=" + ("dry" if ctx.attr.dry_run else ctx.attr.hardware)]
+        if ctx.attr.simulated and not ctx.attr.dry_run:
             words.append("--config=sim")
         if ctx.attr.remote:
             words.append("--config=remote")
@@ -66,6 +68,8 @@ def _rerun_command(ctx):
 def _identity(ctx):
     """Returns variables that the launcher forces, so that --test_env cannot swap the hardware."""
     identity = {"RANKWISE_DEVICE": ctx.attr.hardware, "RANKWISE_SIMULATE": "1" if ctx.attr.simulated else "0"}
+    if ctx.attr.dry_run:
+        identity["RANKWISE_DRY_RUN"] = "1"
     if ctx.attr.device_model:
         identity["RANKWISE_DEVICE_MODEL"] = ctx.attr.device_model
     identity["RANKWISE_PIP_HUB"] = ctx.attr.runtime[0][RuntimeInfo].hub
@@ -74,7 +78,7 @@ def _identity(ctx):
     return identity
 
 def _check_python_version(ctx):
-    fixed = PYTHONS.get(("cpu" if ctx.attr.simulated else ctx.attr.hardware, ctx.attr.torch_build))
+    fixed = PYTHONS.get(build_of(ctx.attr))
     if fixed and ctx.attr.python_version and not (ctx.attr.python_version + ".").startswith(fixed + "."):
         fail("python_version is {}, but this runtime has Python {}. Drop the attribute, or run on your own toolchain with pip_hub().".format(ctx.attr.python_version, fixed))
 
@@ -192,6 +196,7 @@ distributed_test = rule(
         "data": attr.label_list(allow_files = True, cfg = to_hardware),
         "deps": attr.label_list(allow_files = [".py"], cfg = to_runtime),
         "device_model": attr.string(),
+        "dry_run": attr.bool(),
         "env": attr.string_dict(),
         "env_inherit": attr.string_list(),
         "hardware": attr.string(values = KINDS.keys(), mandatory = True),

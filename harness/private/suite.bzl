@@ -12,6 +12,7 @@ visibility("//harness/...")
 
 _RUNTIME = Label("//toolchains:current_runtime")
 _REQUIREMENTS = Label("//toolchains:current_requirements")
+_IS_DRY_RUN = Label("//toolchains:is_dry_run")
 _IS_REMOTE = Label("//toolchains:is_remote")
 _IS_SIMULATED = Label("//toolchains:is_simulated")
 _IS_SIMULATED_REMOTE = Label("//toolchains:is_simulated_and_remote")
@@ -140,6 +141,7 @@ def distributed_suite(
             tags = tags + reservation + [kind, "rankwise-" + kind, "torch-" + build["name"]],
             remote = select({_IS_REMOTE: True, "//conditions:default": False}),
             simulated = _if_simulated(simulates, False),
+            dry_run = select({_IS_DRY_RUN: simulates and kind == "cuda", "//conditions:default": False}),
             target_compatible_with = _without_hardware(compatible_with, kind) + _if_simulated([_REAL_DEVICES] if left_out else [], []),
             support = _if_simulated([_SIMULATORS[kind]] if simulates else [], []) + plugin_labels(kind),
             runtime = _unless(obstacles, [_RUNTIME]),

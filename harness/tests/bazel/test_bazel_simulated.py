@@ -3,6 +3,8 @@
 import re
 from functools import partial
 
+import pytest
+
 SOURCE = """
     import os
     def test_settings():
@@ -53,3 +55,24 @@ def test_a_simulated_pass_is_no_real_one(workspace, request):
 
     faked = ["test", targets, "--config=xpu", "--test_env=RANKWISE_SIMULATE=1"]
     assert "xpu: needs 4 devices, found 0" in workspace.bazel(*faked, code=3)
+
+
+DRY = """
+    import os, pytest, torch
+    @pytest.mark.ranks(2)
+    def test_fits(world):
+        assert os.environ["RANKWISE_RERUN"].endswith("_cuda --config=dry")
+        held = torch.ones(60 << 28, device=world.device)
+        torch.distributed.all_reduce(held)
+"""
+
+
+@pytest.mark.soak  # it packs the cuda runtime
+def test_a_dry_run_needs_no_gpu(workspace):
+    build = BUILD.partition("distributed_suite(name")[0]
+    build += 'distributed_suite(name = "big", srcs = ["probe.py"], hardware = ["cpu", "cuda"])'
+    targets = workspace.package("dry", DRY, files={"BUILD.bazel": build})
+    command = "test", targets, "--config=dry", "--test_output=all"
+    log = workspace.bazel(*command, "--test_env=RANKWISE_SIMULATED_CARD=h100")
+    assert "DRY RUN" in log and "PASSED (NOT CHECKED)" in log and "big_cpu" not in log
+    assert "GiB short" in workspace.bazel(*command, code=3)

@@ -22,7 +22,7 @@ def require_driver() -> None:
         raise UsageError(
             f"a dry run measures torch's own CUDA allocator, which torch {build['__version__']} "
             "lacks. Install the CUDA build with `pip install torch`. It needs no GPU. "
-            "Under Bazel, use --config=cuda without --config=sim."
+            "Under Bazel, use --config=dry."
         )
 
 
