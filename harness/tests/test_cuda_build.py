@@ -8,6 +8,7 @@ from harness.benchmarks import accuracy, differential, programs
 from harness.tests import driver
 
 SUITES = Path(__file__).parents[2] / "suites"
+_MARKS = dict.fromkeys(["fault_tolerance", "mpi"], pytest.mark.soak)
 _SETTINGS = ("world_size", "nodes", "launcher", "max_skips", "checks", "seeds")
 
 
@@ -27,7 +28,7 @@ def simulated_targets(folder):
 @pytest.mark.parametrize(
     ("folder", "target"),
     [
-        pytest.param(build.parent, target, id=target["name"])
+        pytest.param(build.parent, target, id=target["name"], marks=_MARKS.get(target["name"], ()))
         for build in sorted(SUITES.glob("*/BUILD.bazel"))
         for target in simulated_targets(build.parent)
         if target["name"] != "devices"  # which the next test runs

@@ -39,6 +39,11 @@ def _on_build(build: str, files: tuple[str, ...], *arguments: str) -> list[str]:
     return ["tools/python", f"--{build}", "-m", *_pytest(*tests, *arguments)]
 
 
+def _on_cuda_build(marks: str) -> list[str]:
+    chosen = "-m", marks, "-k", f"not ({_NOT_ON_THE_CUDA_BUILD})"
+    return _on_build("cuda", _ON_THE_CUDA_BUILD, *chosen)
+
+
 def _pytest(*arguments: str) -> list[str]:
     # The tests often wait, so one worker more than there are CPUs keeps all of those busy.
     workers = min(len(os.sched_getaffinity(0)) + 1, _MOST_WORKERS)
@@ -72,10 +77,8 @@ _STEPS: dict[str, Callable[[], list[list[str]]]] = {
     "pytest": lambda: [_tool(*_pytest("-m", "not slow and not soak"))],
     "docs": lambda: [_tool("pytest", "-m", "docs")],
     "slow": lambda: [_tool(*_pytest("-m", "slow and not soak"))],
-    "soak": lambda: [_tool(*_pytest("-m", "soak"))],
-    "cuda": lambda: [
-        _on_build("cuda", _ON_THE_CUDA_BUILD, "-k", f"not ({_NOT_ON_THE_CUDA_BUILD})")
-    ],
+    "soak": lambda: [_tool(*_pytest("-m", "soak")), _on_cuda_build("soak")],
+    "cuda": lambda: [_on_cuda_build("not soak")],
     "versions": lambda: [_on_build(build, _ON_EVERY_TORCH) for build in develop.OTHER_BUILDS],
 }
 _ONLY_WHEN_NAMED = ("simulated", "stack", "stacks", "docs", "slow", "soak", "cuda", "versions")
