@@ -30,12 +30,9 @@ def _shown(cause: Cause) -> str:
 
 def _nodes(layout: NodeLayout) -> str:
     nodes, kind = range(layout.nodes), "Hosts" if layout.hosts else "Simulated nodes"
-    if len(nodes) > _MOST_NODES and not layout.hosts:
-        first, last = (
-            f"{layout.name_of(n)} has {words.ranks(layout.ranks_of(n))}" for n in (0, nodes[-1])
-        )
-        return f"{kind}: {first}, and so on, until {last}"
-    each = (f"{layout.name_of(n)} has {words.ranks(layout.ranks_of(n))}" for n in nodes)
+    each = [f"{layout.name_of(n)} has {words.ranks(layout.ranks_of(n))}" for n in nodes]
+    if len(each) > _MOST_NODES and not layout.hosts:
+        return f"{kind}: {each[0]}, and so on, until {each[-1]}"
     return textwrap.fill(f"{kind}: {'; '.join(each)}", 100, subsequent_indent="    ")
 
 

@@ -69,10 +69,8 @@ DRY = """
 
 @pytest.mark.soak  # it packs the cuda runtime
 def test_a_dry_run_needs_no_gpu(workspace):
-    build = BUILD.partition("distributed_suite(name")[0]
-    build += 'distributed_suite(name = "big", srcs = ["probe.py"], hardware = ["cpu", "cuda"])'
-    targets = workspace.package("dry", DRY, files={"BUILD.bazel": build})
+    targets = workspace.package("dry", DRY, 'hardware = ["cpu", "cuda"]')
     command = "test", targets, "--config=dry", "--test_output=all"
     log = workspace.bazel(*command, "--test_env=RANKWISE_SIMULATED_CARD=h100")
-    assert "DRY RUN" in log and "PASSED (NOT CHECKED)" in log and "big_cpu" not in log
+    assert "DRY RUN" in log and "PASSED (NOT CHECKED)" in log and "probe_cpu" not in log
     assert "GiB short" in workspace.bazel(*command, code=3)
